@@ -44,8 +44,8 @@ from oodlib._utils import cache
 from oodlib.book import report
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge
 from oodlib.metrics import Estimate
+from oodlib.statistics import judge
 from oodlib.studies.addition.figures import score_histograms, side_by_side, training_course
 from oodlib.studies.addition.findings import mean_over_seeds
 

@@ -54,8 +54,8 @@ from oodlib.data.corruptions import blend, damage, rotate
 from oodlib.detectors import create, label
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge_mean
 from oodlib.experiment.trials import Setup
+from oodlib.statistics import judge_mean
 from oodlib.studies.boundary.figures import mistake_plane, slide_curves
 from oodlib.studies.boundary.findings import wrong_answers_passed
 

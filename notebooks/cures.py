@@ -58,9 +58,9 @@ from oodlib.detectors.gaussians import class_means, second_moment, squared_dista
 from oodlib.experiment.discriminators import discriminator
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge_mean
 from oodlib.experiment.trials import Setup
 from oodlib.plots.trends import transfer, trends
+from oodlib.statistics import judge_mean
 from oodlib.studies import published
 from oodlib.studies.cures import figures, generative
 from oodlib.studies.cures.epistemic import LastLayerLaplace, disagreement, total_uncertainty

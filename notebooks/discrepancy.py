@@ -51,9 +51,9 @@ from oodlib.data.pools import mix
 from oodlib.detectors import create, label
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge_mean, outcome
 from oodlib.experiment.trials import Setup, Trial
 from oodlib.metrics import Estimate
+from oodlib.statistics import judge_mean, outcome
 from oodlib.studies import published
 from oodlib.studies.discrepancy import figures
 from oodlib.studies.discrepancy.findings import draws_per_image, leak_shares

@@ -61,8 +61,8 @@ from oodlib.experiment.backbones import backbone_trial
 from oodlib.experiment.own_model import model_trials
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import outcome
 from oodlib.experiment.trials import Setup
+from oodlib.statistics import outcome
 from oodlib.studies.fusion.cases import Case, imagenet_case
 from oodlib.studies.fusion.figures import regret_strips, signal_plane
 

@@ -58,13 +58,12 @@ from oodlib.detectors import create
 from oodlib.detectors.gaussians import Gaussians
 from oodlib.experiment.backbones import NativeTrial, backbone_trial
 from oodlib.experiment.discriminators import capacity, oracle
-from oodlib.experiment.outcomes import tally
 from oodlib.experiment.own_model import model_trials
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge_mean, outcome
 from oodlib.experiment.trials import Setup, Trial
 from oodlib.models import create as untrained
+from oodlib.statistics import judge_mean, outcome, tally
 from oodlib.studies import published
 from oodlib.studies.irreducible import features, figures, findings, spares
 

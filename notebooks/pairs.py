@@ -62,13 +62,13 @@ from IPython.display import display
 
 from oodlib import Activations, metrics, plots, training
 from oodlib.data import load, load_id
-from oodlib.data.overlap import shared_classes
+from oodlib.data.twin_classes import shared_classes
 from oodlib.detectors import create, label
 from oodlib.detectors.gaussians import Gaussians, squared_distances
-from oodlib.experiment.outcomes import tally
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
 from oodlib.experiment.trials import Setup, limit_tests
+from oodlib.statistics import tally
 from oodlib.studies import published
 from oodlib.studies.pairs import figures, findings
 from oodlib.studies.pairs.pod_fine_tuning import PairLoss, PairNetwork

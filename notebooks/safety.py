@@ -53,9 +53,9 @@ from oodlib.detectors import create, label
 from oodlib.detectors.fusion import LEAST_CALIBRATION
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge_mean, outcome, share
 from oodlib.experiment.trials import Setup
 from oodlib.metrics import Estimate
+from oodlib.statistics import judge_mean, outcome, share
 from oodlib.studies.safety.figures import (
     caught_and_precision,
     false_alarm_laws,

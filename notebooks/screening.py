@@ -64,9 +64,9 @@ from oodlib.data.pools import mix
 from oodlib.detectors import create, label
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import judge_mean, outcome, share
 from oodlib.experiment.trials import Setup
 from oodlib.screening import discoveries, drift_of_scores, learn
+from oodlib.statistics import judge_mean, outcome, share
 from oodlib.studies.discrepancy.frozen_blocks import freeze
 from oodlib.studies.discrepancy.mcd import MaximumDiscrepancy, TwoHeads
 from oodlib.studies.screening import cost, figures

@@ -55,8 +55,8 @@ from oodlib.detectors import DegenerateFitWarning, create
 from oodlib.detectors.gaussians import class_means
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.statistics import auroc_bounds
 from oodlib.experiment.trials import Setup
+from oodlib.statistics import auroc_bounds
 from oodlib.studies.toys import figures, findings, mixtures
 
 run = Run("toys", globals())

@@ -43,9 +43,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from oodlib import Activations, calibration, detectors, metrics, plots
+from oodlib import Activations, calibration, detectors, metrics, plots, statistics
 from oodlib.detectors.base import DegenerateFitWarning
-from oodlib.experiment import statistics
 from oodlib.experiment.backbones import backbone_trial
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard

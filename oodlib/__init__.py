@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from oodlib import _compat
-
 if TYPE_CHECKING:
     from oodlib import detectors, metrics
     from oodlib.activations import Activations
@@ -36,8 +34,6 @@ _HOMES = {
     "read_embeddings": "data.embeddings",
     "screen": "screening",
 }
-
-_compat.install()
 
 
 def __getattr__(name: str) -> object:

@@ -19,10 +19,10 @@ from oodlib.activations import Activations
 from oodlib.calibration import p_values
 from oodlib.detectors import Detector
 from oodlib.detectors.adaptive import adapt
+from oodlib.detectors.copies import shared_images
 from oodlib.detectors.fusion import LEAST_CALIBRATION, Fusion
 from oodlib.detectors.linalg import CHUNK, l2_normalise
 from oodlib.detectors.nearest import NearestNeighbour
-from oodlib.detectors.overlap import shared_images
 
 #: Up to this many known images all calibrate. Beyond twice as many, half of them do.
 FIRST_CALIBRATE = 100

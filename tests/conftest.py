@@ -25,7 +25,7 @@ multiprocessing.set_forkserver_preload(
 
 
 #: The files that take minutes. They start first, so that no core idles at the end.
-LONGEST = ("test_paper.py", "test_released_notebooks.py", "test_recipes.py")
+LONGEST = ("test_paper.py", "test_recipes.py")
 
 
 def pytest_itemcollected(item):

@@ -18,7 +18,7 @@ from sphinx.application import Sphinx
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 
-from oodlib.book import report, sources
+from oodlib.book import citations, report
 from oodlib.book.provenance import cells, raw, shown
 from oodlib.experiment import claims
 from oodlib.results import Results
@@ -73,7 +73,9 @@ def _evidence(run: Results, text: Mapping[str, Any]) -> str:
     row, ours = rows[0], rows[0]["source"] == claims.OURS
     if not report.replaces_published(run):
         row |= {part: str(text[part]) for part in ("measure", "published") if part in text}
-    source = f" <small>{sources.link(row['source'])}</small>" if row["source"] and not ours else ""
+    source = (
+        f" <small>{citations.link(row['source'])}</small>" if row["source"] and not ours else ""
+    )
     unmet = row["conditions_failed"] and f" <small>Not met: {html.escape(row['conditions_failed'])}"
     details = {
         "We predicted" if ours else "The claim": html.escape(row["claim"]) + source,

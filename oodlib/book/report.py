@@ -9,7 +9,7 @@ import pandas as pd
 from IPython.display import HTML
 
 from oodlib._utils import project
-from oodlib.book import sources
+from oodlib.book import citations
 from oodlib.experiment import claims as _claims
 from oodlib.plots import set_name
 from oodlib.results import Results, by_study
@@ -136,7 +136,7 @@ def claims(run: Results) -> HTML:
         }
         body = "".join(f"<dt>{k}</dt><dd>{html.escape(v)}</dd>" for k, v in details.items() if v)
         if row["source"] and not unsourced:
-            body = f"<dt>Source</dt><dd>{sources.link(row['source'])}</dd>{body}"
+            body = f"<dt>Source</dt><dd>{citations.link(row['source'])}</dd>{body}"
         head = f"<p>{verdict(row['verdict'])} <strong>{html.escape(row['claim'])}</strong></p>"
         cards.append(f'<div class="oodlib-claim">{head}<dl>{body}</dl></div>')
     return HTML("".join(cards))
@@ -167,7 +167,7 @@ def verdicts(chapters: Mapping[str, str], ours: bool | None = None) -> HTML:
 
 def _verdict_row(row: Mapping[Any, Any]) -> str:
     ours, unmet = row["source"] == _claims.OURS, html.escape(row["conditions_failed"])
-    source = "Our own prediction" if ours else sources.link(row["source"])
+    source = "Our own prediction" if ours else citations.link(row["source"])
     cells = [
         f"{html.escape(row['claim'])} <small>{source}</small>",
         html.escape(row["published"]),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from oodlib.data.images import ImageSet
-from oodlib.data.overlap import shared_classes
+from oodlib.data.twin_classes import shared_classes
 
 
 def auxiliary(

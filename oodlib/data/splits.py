@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from oodlib.data.folders import check_classes
 from oodlib.data.images import ImageSet
-from oodlib.data.overlap import shared_classes
 from oodlib.data.sources import load, load_splits
+from oodlib.data.twin_classes import shared_classes
 
 #: Of an OOD set.
 TUNING_SHARE = 0.2

@@ -8,8 +8,8 @@ from typing import ClassVar, Self
 import torch
 
 from oodlib.activations import Activations
+from oodlib.detectors.copies import shared_images
 from oodlib.detectors.linalg import CHUNK
-from oodlib.detectors.overlap import shared_images
 
 
 class DegenerateFitWarning(UserWarning):

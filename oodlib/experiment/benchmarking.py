@@ -11,7 +11,7 @@ from oodlib._utils.tables import declaring
 from oodlib.activations import Activations
 from oodlib.data.embeddings import check_alike
 from oodlib.detectors import Detector, create, label, sharing
-from oodlib.detectors.overlap import near_copies, shared_images
+from oodlib.detectors.copies import near_copies, shared_images
 from oodlib.experiment.scoreboard import Scoreboard, image_labels
 
 #: Well-known detectors of logits, of features and of both. None needs another forward pass.

@@ -13,9 +13,9 @@ from oodlib._utils.score_file import Scored
 from oodlib._utils.tables import declaring
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
-from oodlib.experiment.statistics import auroc_bounds, judge
 from oodlib.experiment.trials import Trial
 from oodlib.metrics import Estimate
+from oodlib.statistics import auroc_bounds, judge
 
 SEES = ("id", "outliers", "pool", "target")
 

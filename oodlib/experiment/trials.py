@@ -139,15 +139,18 @@ class Setup:
         retrain: Train even where a published or cached checkpoint matches.
         model: A trained network to use, as :class:`~oodlib.models.spec.ModelSpec` reads it. Then
             nothing is trained, and each ID set has one trial.
+        backbone: A pretrained network to put under a linear head for each ID set, unless there is
+            a ``model``. A quarter of the training images then calibrate, as these sets are small.
     """
 
-    network: str
-    image_size: int
-    epochs: int | Mapping[str, int]
+    network: str = "small"
+    image_size: int = 32
+    epochs: int | Mapping[str, int] = 16
     recipe: Mapping[str, Any] = field(default_factory=dict)
     test_images: int | None = None
     retrain: bool = False
     model: Any = None
+    backbone: str | None = None
 
     def __post_init__(self) -> None:
         if self.model is not None:
@@ -183,7 +186,7 @@ class Setup:
     def trials(
         self,
         pairs: Mapping[str, Sequence[str]],
-        seeds: Sequence[int],
+        seeds: Sequence[int] = (0,),
         share: float = 1.0,
         epochs_factor: int = 1,
     ) -> Iterator[Trial]:
@@ -191,6 +194,12 @@ class Setup:
 
         The whole grid is trained before the first trial is yielded.
         """
+        if self.backbone is not None:
+            from oodlib.experiment.backbones import backbone_trial
+
+            for name, ood_names in pairs.items():
+                yield backbone_trial(self.backbone, name, ood_names, self.image_size, self.model)
+            return
         if self.model is not None:
             from oodlib.experiment.own_model import model_trials  # which builds on this module
 

@@ -9,6 +9,7 @@ from oodlib.plots.comparisons import (
     win_matrix,
 )
 from oodlib.plots.theme import pair_names, set_name, style, title, use_theme
+from oodlib.plots.trends import transfer, trends
 
 __all__ = [
     "against_published",
@@ -20,6 +21,8 @@ __all__ = [
     "set_name",
     "style",
     "title",
+    "transfer",
+    "trends",
     "use_theme",
     "win_matrix",
 ]

@@ -79,10 +79,10 @@ SET_NAMES = {
     "lsun": "LSUN",
 }
 SET_NAMES |= {f"{name}_full": f"{usual} (all)" for name, usual in SET_NAMES.items()}
-# A study names its own methods in a labels.csv, so that they look the same on every page.
-for _path in sorted(Path(__file__).parents[1].glob("studies/*/labels.csv")):
-    for _name, _title, _colour, _marker in pd.read_csv(_path, keep_default_na=False).to_numpy():
-        LOOKS[_name] = _title, _COLOURS[_colour], _marker
+# The studies' own methods are in labels.csv, so that they look the same on every page.
+_labels = pd.read_csv(Path(__file__).with_name("labels.csv"), keep_default_na=False)
+for _name, _title, _colour, _marker in _labels.to_numpy():
+    LOOKS[_name] = _title, _COLOURS[_colour], _marker
 
 
 def use_theme() -> None:

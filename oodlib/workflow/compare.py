@@ -9,9 +9,9 @@ import pandas as pd
 
 from oodlib import metrics
 from oodlib._utils import score_file
-from oodlib.experiment.statistics import auroc_bounds, with_seeds
 from oodlib.metrics import Estimate
 from oodlib.results import Results
+from oodlib.statistics import auroc_bounds, with_seeds
 
 #: The column that names each run, by the parameters in which it differs from the others.
 RUN = "parameters"

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from oodlib import cli
 from oodlib._utils import project
-from oodlib.book import cards, provenance, report, sources
+from oodlib.book import cards, citations, provenance, report
 from oodlib.results import Results, write_record
 from oodlib.workflow import execution, parameters
 
@@ -79,5 +79,5 @@ def test_a_card_must_pick_one_claim_but_a_users_run_may_word_it_otherwise(own, w
 
 
 def test_a_source_is_named_by_its_authors_or_else_by_its_key():
-    assert "Müller and Hein (2025)" in sources.link("mueller2025")
-    assert sources.link("<mine>") == "&lt;mine&gt;"
+    assert "Müller and Hein (2025)" in citations.link("mueller2025")
+    assert citations.link("<mine>") == "&lt;mine&gt;"

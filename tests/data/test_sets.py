@@ -12,7 +12,7 @@ from PIL import Image
 from oodlib._utils import cache
 from oodlib.data import folders, load, load_id, load_ood, parquet
 from oodlib.data.images import to_tensors
-from oodlib.data.overlap import TINY_IMAGENET, shared_classes
+from oodlib.data.twin_classes import TINY_IMAGENET, shared_classes
 
 
 def picture(seed, size=(12, 9)):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
-from oodlib.experiment.statistics import auroc_bounds, judge
 from oodlib.metrics import Estimate, auroc_influence
+from oodlib.statistics import auroc_bounds, judge
 
 STUDIES, IMAGES = 2000, 200
 SEPARATIONS = {

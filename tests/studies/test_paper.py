@@ -21,7 +21,7 @@ from timm.data import ImageNetInfo
 from oodlib import models
 from oodlib._utils import hardware
 from oodlib.data import official, parquet
-from oodlib.data.overlap import TINY_IMAGENET
+from oodlib.data.twin_classes import TINY_IMAGENET
 from oodlib.models import pretrained
 from oodlib.results import Results
 from oodlib.workflow import parameters

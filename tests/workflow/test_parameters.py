@@ -1,11 +1,7 @@
 """Mappings of settings, which change entry by entry, and mappings that are a choice."""
 
-import zipfile
-from pathlib import Path
-
 import nbformat
 import pytest
-import yaml
 from nbformat.v4 import new_code_cell, new_notebook
 
 from oodlib.results import Results
@@ -114,16 +110,3 @@ def test_no_quick_setting_leaks_into_the_other_profiles():
     paper = parameters.resolve("ranks", "paper", {})
     assert paper["recipe"].keys() == {"learning_rate", "schedule", "weight_decay", "shift"}
     assert paper["alpha"] == {"cifar10_full": 0.8, "cifar100_full": 1.0}
-
-
-def test_the_released_profiles_resolve_as_they_did(tmp_path, monkeypatch):
-    with zipfile.ZipFile(Path(__file__).parents[1] / "fixtures/release1/notebooks.zip") as archive:
-        archive.extractall(tmp_path / "notebooks")
-    monkeypatch.chdir(tmp_path)
-    profiles = yaml.safe_load((tmp_path / "notebooks/profiles.yml").read_bytes())
-    assert "batch_size" not in parameters.resolve("pairs", "paper", {})["recipe"]
-    for study in parameters.studies():
-        usual = parameters.defaults(study)
-        for name, profile in profiles.items():
-            shared = {key: value for key, value in profile["shared"].items() if key in usual}
-            assert parameters.resolve(study, name, {}) == shared | profile.get(study, {})

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from oodlib.experiment.statistics import judge_mean, outcome, share, with_regret
+from oodlib.statistics import judge_mean, outcome, share, tally, with_regret
 
 VALUES = np.random.default_rng(0).normal(0.5, 1, 200)
 
@@ -84,3 +84,19 @@ def test_regret_takes_the_best_rival_of_each_pair_and_drops_no_row():
     found = with_regret(pd.DataFrame(own, columns=columns), pd.DataFrame(rivals, columns=columns))
     np.testing.assert_allclose(found.best, [0.8, 0.9, 0.5, np.nan])
     np.testing.assert_allclose(found.regret, [0.1, -0.05, 0, np.nan])
+
+
+GAMES = pd.DataFrame(
+    [("z", "b", "win"), ("z", "b", "win"), ("z", "b", "tie"), ("a", "b", "loss")],
+    columns=["a", "b", "outcome"],
+)
+
+
+def test_every_match_gets_all_three_counts_in_the_order_of_the_table():
+    found = tally(GAMES)
+    assert list(found) == ["a", "b", "win", "tie", "loss"]
+    assert found.to_numpy().tolist() == [["z", "b", 2, 1, 0], ["a", "b", 0, 0, 1]]
+
+
+def test_matches_can_be_pooled():
+    assert tally(GAMES, ["b"]).to_numpy().tolist() == [["b", 2, 1, 1]]

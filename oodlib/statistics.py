@@ -1,5 +1,6 @@
 """Intervals and wins for a mean over images and seeds, and a method's regret on each pair."""
 
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -61,6 +62,13 @@ def outcome(margins: Any) -> str:
     """Return ``"win"`` if all margins are above zero, ``"loss"`` if all are below, else a tie."""
     values = np.asarray(margins, dtype=np.float64)
     return "win" if values.min() > 0 else "loss" if values.max() < 0 else "tie"
+
+
+def tally(comparisons: pd.DataFrame, by: Sequence[str] = ("a", "b")) -> pd.DataFrame:
+    """Count each ``win``, ``tie`` and ``loss`` of ``a``, in the rows that agree on ``by``."""
+    outcomes = {name: comparisons.outcome == name for name in ("win", "tie", "loss")}
+    table = comparisons[list(by)].assign(**outcomes)
+    return table.groupby(list(by), sort=False, as_index=False).sum()
 
 
 def with_regret(table: pd.DataFrame, rivals: pd.DataFrame) -> pd.DataFrame:
