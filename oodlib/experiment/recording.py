@@ -190,7 +190,8 @@ class Run:
         """A scoreboard goes by the names of its tables, and by that of its variable."""
         order = sorted(self._tables, key=lambda name: name != "metrics")
         made = {name: origin(self._tables[name]) for name in order}
-        held = {k: v for k, v in self._namespace.items() if isinstance(v, Scoreboard)}
+        boards = {k: v for k, v in self._namespace.items() if isinstance(v, Scoreboard)}
+        held = {name: board for name, board in boards.items() if board._whole is board}
         names: dict[Scoreboard, list[str]] = {}
         for name, board in [*made.items(), *held.items()]:
             if board and not name.startswith("_") and name not in names.get(board, ()):

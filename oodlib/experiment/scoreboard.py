@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 
 from oodlib import detectors, metrics
 from oodlib._utils.names import check_name
@@ -61,6 +62,7 @@ class Scoreboard:
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
+        self._whole = self
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -138,6 +140,21 @@ class Scoreboard:
             _Entry(labels, figures, np.asarray(ids), influence, scores, classes)
         ]
 
+    def only(self, **labels: Any) -> "Scoreboard":
+        """Return a scoreboard of the entries with these labels. A list stands for any of its values.
+
+        For example ``board.only(sees="id", detector=["msp", "knn"]).summary()``. It is for reading:
+        enter scores on the whole scoreboard.
+        """
+        table = self.metrics()
+        for name, wanted in labels.items():
+            check_name("label", name, table.columns)
+            table = table[table[name].isin(wanted if is_list_like(wanted) else [wanted])]
+        part = Scoreboard()
+        part._entries = [self._entries[i] for i in table.index]
+        part._whole = self._whole
+        return part
+
     def metrics(self) -> pd.DataFrame:
         """Return one row for each entry."""
         if not self._entries:
@@ -210,8 +227,8 @@ class Scoreboard:
             yield Scored(tables, entry, figures["n_id"], ids, found, scores)
 
     def _declaring(self, table: pd.DataFrame, keys: list[str], **intervals: Any) -> pd.DataFrame:
-        table.attrs["scoreboard"] = note = _Origin(id(self))
-        note.board = self
+        table.attrs["scoreboard"] = note = _Origin(id(self._whole))
+        note.board = self._whole
         return declaring(table, keys, **intervals)
 
     def _groups(

@@ -8,12 +8,14 @@ from oodlib.plots.comparisons import (
     runs_by_pair,
     win_matrix,
 )
+from oodlib.plots.pictures import images
 from oodlib.plots.theme import pair_names, set_name, style, title, use_theme
 from oodlib.plots.trends import transfer, trends
 
 __all__ = [
     "against_published",
     "heat_map",
+    "images",
     "intervals",
     "pair_names",
     "rank_changes",
