@@ -1,83 +1,30 @@
-"""The ``oodlib`` command. Each subcommand imports what it needs, so that help comes at once."""
+"""The commands that run a study, and compare, verify and publish its runs."""
 
-import importlib.util
 import os
 import textwrap
 from collections import ChainMap
 from pathlib import Path
-from typing import Any
 
 import click
 
-from oodlib import __version__
-from oodlib.guarding.commands import guard
-from oodlib.workflow import parameters
-
-FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_force = click.option(
-    "--force", is_flag=True, help="Replace files that oodlib did not write, or that have changed."
-)
-_student = click.option(
-    "--student",
-    is_flag=True,
-    help="Leave out the solutions, the links to them and the assignments.",
-)
+from oodlib.cli.options import FOLDER, NEW_FOLDER, BookCommand, force_option
 
 
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
-            raise
-        except (ValueError, OSError, RuntimeError) as error:
-            raise click.ClickException(str(error)) from error
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__)
-def main() -> None:
-    """Rerun the book's studies of out-of-distribution detection, or guard your own model."""
-
-
-main.add_command(guard)
-
-
-@main.command()
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@_student
-def init(folder: Path, student: bool) -> None:
-    """Lay out the notebooks and the book in a new folder, to work on them there."""
-    from oodlib.workflow import scaffold
-
-    scaffold.lay_out(folder, student)
-    click.echo(f"Laid out in {folder}. In there, try `oodlib list` or `oodlib book`.")
-
-
-@main.command()
-@click.argument("name")
-def new(name: str) -> None:
-    """Start a study: a notebook that runs, its chapter, and an entry in the standard profile."""
-    from oodlib.workflow import scaffold
-
-    for path in scaffold.add_study(name):
-        click.echo(f"Wrote {path}")
-    click.echo(f"Try `oodlib run {name}` or `oodlib book`.")
-
-
-@main.command("list")
+@click.command("list", cls=BookCommand)
 @click.argument("studies", nargs=-1)
 def list_studies(studies: tuple[str, ...]) -> None:
     """Show the studies and their parameters, with the quick profile's values."""
+    from oodlib.workflow import parameters
+
     for study in studies or parameters.studies():
         title, source = parameters.describe(study)
         click.echo(f"{click.style(study, bold=True)}  {title}\n{textwrap.indent(source, '    ')}\n")
     click.echo(f"Profiles: {', '.join(parameters.profiles())}")
 
 
-@main.command()
+@click.command(cls=BookCommand)
 @click.argument("study")
-@click.option("--profile", default=parameters.DEFAULT_PROFILE, help="quick, standard or paper.")
+@click.option("--profile", default="quick", help="quick, standard or paper.")
 @click.option(
     "-p",
     "--parameter",
@@ -106,7 +53,7 @@ def list_studies(studies: tuple[str, ...]) -> None:
 @click.option(
     "-o",
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=NEW_FOLDER,
     help="The folder of the run, or of a sweep's runs.  "
     "[default: runs/PROFILE/STUDY, or runs/sweeps/STUDY]",
 )
@@ -115,7 +62,7 @@ def list_studies(studies: tuple[str, ...]) -> None:
     metavar="ADDRESS",
     help="Train on the workers of this Dask scheduler. They must share the cache.",
 )
-@_force
+@force_option
 def run(
     study: str,
     profile: str,
@@ -127,7 +74,7 @@ def run(
     force: bool,
 ) -> None:
     """Run one study's notebook. The published results are never touched."""
-    from oodlib.workflow import execution, sweep
+    from oodlib.workflow import execution, parameters, sweep
 
     if scheduler:
         os.environ["OODLIB_SCHEDULER"] = scheduler  # the notebook's kernel inherits it
@@ -149,7 +96,7 @@ def run(
         click.echo(f"It also holds earlier runs: {' '.join(path.name for path in others)}")
 
 
-@main.command("compare")
+@click.command("compare", cls=BookCommand)
 @click.argument("folders", nargs=-1, required=True, type=FOLDER, metavar="RUNS...")
 @click.option(
     "--format", "form", type=click.Choice(["markdown", "latex", "csv"]), default="markdown"
@@ -163,10 +110,10 @@ def run(
 @click.option(
     "-o",
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=NEW_FOLDER,
     help="The folder for the table and the figure.  [default: runs/compare/STUDY]",
 )
-@_force
+@force_option
 def compare_runs(
     folders: tuple[Path, ...],
     form: str,
@@ -196,12 +143,12 @@ def compare_runs(
     click.echo(f"{name} and the figure are in {output}", err=True)
 
 
-@main.command("verify")
+@click.command("verify", cls=BookCommand)
 @click.argument("study")
 @click.option("--fresh", is_flag=True, help="Use an empty cache, but the published checkpoints.")
 @click.option("--retrain", is_flag=True, help="Use an empty cache, and train every network anew.")
 @click.option("--run", "folder", type=FOLDER, help="Compare this finished run, and rerun nothing.")
-@_force
+@force_option
 def verify_study(study: str, fresh: bool, retrain: bool, folder: Path | None, force: bool) -> None:
     """Rerun a study, and check each figure against its published interval.
 
@@ -218,7 +165,7 @@ def verify_study(study: str, fresh: bool, retrain: bool, folder: Path | None, fo
         raise click.exceptions.Exit(1)
 
 
-@main.command()
+@click.command(cls=BookCommand)
 @click.argument("folder", type=FOLDER)
 @click.option("--models", is_flag=True, help="Publish the run's baseline checkpoints too.")
 @click.option("--force", is_flag=True, help="Replace a run with other settings, or changed files.")
@@ -229,94 +176,3 @@ def publish(folder: Path, models: bool, force: bool) -> None:
 
     target = execution.publish(folder, models, force)
     click.echo(f"Published to {target}\n{Results(target).record.get('scores_note', '')}".strip())
-
-
-@main.command()
-@click.option("--results", type=FOLDER, help="Draw the chapters from this run or folder of runs.")
-@click.option("--reuse-labs", is_flag=True, help="Keep the labs as they were last executed.")
-@_student
-@_force
-def book(results: Path | None, reuse_labs: bool, student: bool, force: bool) -> None:
-    """Run the labs and render the book as HTML."""
-    from oodlib.book.builder import build
-
-    click.echo(f"Open {build(results, run_labs=not reuse_labs, force=force, student=student)}")
-
-
-@main.group()
-def course() -> None:
-    """Hand out a week's assignment, and mark it."""
-    if not importlib.util.find_spec("nbgrader"):
-        raise click.ClickException("This needs nbgrader, the `course` extra: pip install nbgrader")
-
-
-@course.command("hand-out")
-@click.argument("assignment")
-@click.argument("roster", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--column", default="name", help="The roster's column of students.  [default: name]")
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder for the copies and their keys.  [default: runs/course/ASSIGNMENT]",
-)
-def hand_out(assignment: str, roster: Path, column: str, output: Path | None) -> None:
-    """Make a copy of an assignment, such as week1, for each student in a CSV file.
-
-    Each copy has its own setting. Copies that exist are kept, so run it again for a latecomer.
-    """
-    from oodlib._utils import project
-    from oodlib.book.course import roster as rosters
-
-    names = rosters.read(roster, column)
-    from oodlib.book.course.hand_out import hand_out as copies
-
-    folder = project.run_folder(output, "course", assignment)
-    for name, path in copies(assignment, names, folder):
-        click.echo(f"{name}: {path.name}")
-    click.echo(
-        f"Send each student their file from {folder / 'copies'}, and keep keys/ to yourself."
-    )
-    click.echo(f"Put what they return in {folder / 'handed_in'}")
-
-
-@course.command()
-@click.argument("folder", type=FOLDER)
-@click.option(
-    "--timeout", type=click.IntRange(1), default=30, help="Seconds for each cell.  [default: 30]"
-)
-def mark(folder: Path, timeout: int) -> None:
-    """Mark the notebooks in FOLDER/handed_in into a CSV file.
-
-    This runs the students' code with your permissions. Use an account or a machine on which it
-    can do no harm.
-    """
-    from oodlib.book.course import marking
-
-    click.echo(f"The marks are in {marking.mark(folder, timeout, click.echo)}")
-
-
-@main.command()
-@click.argument("names", nargs=-1, required=True)
-def download(names: tuple[str, ...]) -> None:
-    """Put data sets and published networks in the cache, from their authors.
-
-    If one fails, the rest go on.
-    """
-    from oodlib._utils.names import check_name
-    from oodlib.data import official
-    from oodlib.models import published
-
-    credits = {name: each.credit for name, each in official.SETS.items()}
-    credits |= {name: each.credit for name, each in published.NETWORKS.items()}
-    for name in names:
-        check_name("data set or network", name, credits)
-    failures = []
-    for name in dict.fromkeys(names):
-        get = official.download if name in official.SETS else published.download
-        try:
-            click.echo(f"{name} ({credits[name]}) is in {get(name)}")
-        except OSError as error:
-            failures.append(str(error))
-    if failures:
-        raise click.ClickException("\n".join(failures))
