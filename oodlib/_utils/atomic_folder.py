@@ -8,7 +8,6 @@ Only what the folder's ``run.json`` proves that we wrote is replaced or deleted.
 left alone, and a run that needs its name is refused unless it is forced.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -18,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from oodlib._utils.writing import checksum, exclusive
 
 _WAITING = ".run.waiting"
 
@@ -27,11 +26,6 @@ def current(folder: Path, name: str) -> Path:
     """Return where a file of the folder's run is now."""
     waiting = folder / _WAITING / name
     return waiting if waiting.exists() else folder / name
-
-
-def checksum(text: bytes) -> str:
-    """Digest a text. Its line endings do not count, because git may convert them."""
-    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:20]
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -62,18 +56,6 @@ def check(folder: Path, names: Iterable[str], force: bool = False, advice: str =
             raise FileExistsError(f"A folder or a file is in the way of {path}. {advice}".strip())
     if not force:
         refuse({path for path in paths if os.path.lexists(path)} - _own(folder), advice)
-
-
-@contextmanager
-def exclusive(folder: Path, job: str) -> Iterator[None]:
-    """Make the folder, and refuse if another process is doing this job in it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / f".{job}.lock").acquire(blocking=False)
-    except Timeout as error:
-        raise RuntimeError(f"Another process is writing {folder}. Wait for it to end.") from error
-    with held:
-        yield
 
 
 @contextmanager

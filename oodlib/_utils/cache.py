@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,8 @@ import safetensors.torch
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
+
+from oodlib._utils.writing import atomic
 
 Tensors = dict[str, torch.Tensor]
 FORMAT_VERSION = 1
@@ -49,17 +50,6 @@ def digest(tensors: Mapping[str, torch.Tensor]) -> str:
         state.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         state.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return state.hexdigest()[:20]
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces ``path`` only if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A folder, because safetensors puts a scratch file of its own beside the one that it writes.
-    with tempfile.TemporaryDirectory(".part", f".{path.name}.", path.parent) as folder:
-        scratch = Path(folder, path.name)
-        yield scratch
-        scratch.replace(path)
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor], **notes: str) -> None:
