@@ -141,7 +141,7 @@ class Scoreboard:
         ]
 
     def only(self, **labels: Any) -> "Scoreboard":
-        """Return a scoreboard of the entries with these labels. A list stands for any of its values.
+        """Return a scoreboard of the entries with these labels. A list means any of its values.
 
         For example ``board.only(sees="id", detector=["msp", "knn"]).summary()``. It is for reading:
         enter scores on the whole scoreboard.

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from tqdm import tqdm
 
 from oodlib._utils import cache, hardware
@@ -38,6 +40,7 @@ def run(
     """Train ``model`` in place. ``state`` is saved after each epoch, and resumed if it exists."""
     device = hardware.device()
     model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    hooks = [_keep_ordinary_layout(layer) for layer in model.modules() if _is_narrow(layer)]
     optimizer = torch.optim.SGD(
         model.parameters(), momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay
     )
@@ -63,7 +66,27 @@ def run(
             raise FloatingPointError(f"The loss diverged while {label}. Lower the learning rate.")
         epochs.set_postfix(loss=f"{total.item() / steps:.3f}", refresh=False)
         _save(state, model, optimizer, generator, epoch + 1)
+    for hook in hooks:
+        hook.remove()
     model.eval()
+
+
+def _is_narrow(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    """Whether this is a strided 1x1 convolution of under 8 input channels.
+
+    On AVX2 processors, torch 2.14 corrupts memory in its backward pass if it is channels-last.
+    """
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.weight.shape[1] < 8
+
+
+def _keep_ordinary_layout(layer: nn.Conv2d) -> RemovableHandle:
+    """torch picks channels-last if either the weight or the input is."""
+    layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
+    return layer.register_forward_pre_hook(
+        lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format)
+    )
 
 
 def _losses(objective: Objective, model: nn.Module, batch: Batch) -> Iterator[torch.Tensor]:

@@ -80,3 +80,12 @@ def test_running_a_cell_again_replaces_its_entries():
     board = board_of({"a": [1]})
     board.add(KNOWN, UNKNOWN + 99, np.arange(800), id="a", ood="x", detector="a", seed=0)
     assert board.metrics().auroc.tolist() == [1]
+
+
+def test_only_picks_entries_by_their_labels():
+    board = board_of({"a": [1, 2], "b": [0.5, 1], "c": [0, 0]}, oods="xy")
+    picked = board.only(detector=["a", "b"], ood="y").metrics()
+    expected = board.metrics().query("detector != 'c' and ood == 'y'")
+    assert picked.auroc.tolist() == expected.auroc.tolist()
+    with pytest.raises(ValueError, match="Did you mean 'detector'"):
+        board.only(detecter="a")

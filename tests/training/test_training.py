@@ -9,7 +9,8 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from oodlib import extract, models, training
-from oodlib._utils import cache, hardware
+from oodlib._utils import cache, hardware, project
+from oodlib.experiment import Setup
 from oodlib.studies.pairs.pod_fine_tuning import PairLoss, PairNetwork
 from oodlib.training import Batch, Recipe, checkpoints, loop
 
@@ -130,14 +131,37 @@ def test_a_baseline_whose_code_was_changed_trains_again(few, monkeypatch):
     assert weights(training.train("tiny", few, once, 0)) != weights(usual)
 
 
-def test_the_code_is_that_of_the_published_checkpoints():
-    assert checkpoints._CODE == checkpoints.PUBLISHED_CODE, "See the note on PUBLISHED_CODE."
+def test_the_standard_profile_finds_its_published_checkpoint(with_real_data, monkeypatch):
+    """If this fails after an edit to the training code, see the note on PUBLISHED_CODE."""
+    monkeypatch.delattr(loop, "run")
+    [trial] = Setup("small", 32, epochs=6, test_images=200).trials({"mnist": []}, [0])
+    assert training.checkpoint(trial.model).parent == project.checkpoints()
+    assert trial.accuracy > 0.97
 
 
 @pytest.mark.parametrize("given", [None, 0.5, torch.ones(3, requires_grad=True), iter(())])
 def test_what_is_no_loss_is_named(few, classifier, given):
     with pytest.raises((TypeError, ValueError), match="objective"):
         training.fine_tune(classifier, few, RECIPE, lambda model, batch: given, 0)
+
+
+@pytest.mark.parametrize("width", [3, 4, 6])
+def test_a_narrow_shortcut_gets_its_true_gradient(width, digits, tmp_path, monkeypatch):
+    """In the channels-last layout, its backward pass corrupts memory on AVX2 processors."""
+    monkeypatch.setattr(hardware, "training_precision", lambda: "float32")
+    few = digits.train[:32]
+    few = replace(few, images=few.images.repeat_interleave(2, 2).repeat_interleave(2, 3))
+    model = models.ResNet([width, 8], 10, pool_stem=False)
+    exact, layouts = copy.deepcopy(model).double(), []
+    model.blocks[1].shortcut[0].register_forward_hook(
+        lambda layer, inputs, output: layouts.append(output.is_contiguous())
+    )
+    still = Recipe(epochs=1, batch_size=32, learning_rate=0, shift=0, flip=False)
+    loop.run(model, few, still, training.CrossEntropy(), 0, tmp_path / "state")
+    cross_entropy(exact(few.images.double() / 255), few.labels).backward()
+    assert layouts == [True]
+    found, expected = (m.blocks[1].shortcut[0].weight.grad.cpu() for m in (model, exact))
+    torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=1e-2)
 
 
 def test_flip_is_not_text():
