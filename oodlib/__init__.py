@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from oodlib import detectors, metrics
     from oodlib.activations import Activations
+    from oodlib.benchmarking import benchmark
     from oodlib.data.embeddings import read_embeddings
-    from oodlib.experiment.benchmarking import benchmark
     from oodlib.extraction import extract
     from oodlib.guarding.guard import Guard
     from oodlib.screening import drift, screen
@@ -28,7 +28,7 @@ __all__ = [
 _HOMES = {
     "Activations": "activations",
     "Guard": "guarding.guard",
-    "benchmark": "experiment.benchmarking",
+    "benchmark": "benchmarking",
     "drift": "screening",
     "extract": "extraction",
     "read_embeddings": "data.embeddings",

@@ -27,6 +27,7 @@ from oodlib.experiment.claims import PROTOCOL, judged
 from oodlib.experiment.scoreboard import Scoreboard, origin
 from oodlib.experiment.trials import Trial
 from oodlib.experiment.validation import check_values
+from oodlib.score_table import ScoreTable
 
 #: What can move a result. Matplotlib's fonts draw the bundled letters.
 PACKAGES = (
@@ -192,7 +193,7 @@ class Run:
         made = {name: origin(self._tables[name]) for name in order}
         boards = {k: v for k, v in self._namespace.items() if isinstance(v, Scoreboard)}
         held = {name: board for name, board in boards.items() if board._whole is board}
-        names: dict[Scoreboard, list[str]] = {}
+        names: dict[ScoreTable, list[str]] = {}
         for name, board in [*made.items(), *held.items()]:
             if board and not name.startswith("_") and name not in names.get(board, ()):
                 # The name of another scoreboard's table would mislead.

@@ -12,7 +12,7 @@ from oodlib.activations import Activations
 from oodlib.data.embeddings import check_alike
 from oodlib.detectors import Detector, create, label, sharing
 from oodlib.detectors.copies import near_copies, shared_images
-from oodlib.experiment.scoreboard import Scoreboard, image_labels
+from oodlib.score_table import ScoreTable, image_labels
 
 #: Well-known detectors of logits, of features and of both. None needs another forward pass.
 USUAL = (
@@ -50,7 +50,7 @@ def benchmark(
     """
     _check_sets(train, test, oods, calibration)
     chosen = _create(USUAL if detectors is None else detectors)
-    board, left_out = Scoreboard(), {}
+    board, left_out = ScoreTable(), {}
     accuracy = _accuracy(test)
     known_ids, *unknown_ids = _ids([test, *oods.values()])
     for name in list(chosen):
@@ -167,7 +167,7 @@ def _accuracy(test: Activations) -> float:
     return float((test.logits.argmax(1) == test.labels)[test.labels >= 0].double().mean())
 
 
-def _ranked(board: Scoreboard) -> pd.DataFrame:
+def _ranked(board: ScoreTable) -> pd.DataFrame:
     parts = []
     for ood, rows in board.metrics().groupby("ood", sort=False):
         rows = rows.sort_values("auroc", ascending=False, kind="stable")

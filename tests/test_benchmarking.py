@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from oodlib import Activations, benchmark, detectors, metrics
-from oodlib.experiment.benchmarking import USUAL
+from oodlib.benchmarking import USUAL
 
 
 def cloud(count, seed, shift=0.0):
