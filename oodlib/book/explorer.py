@@ -15,7 +15,6 @@ from sphinx.application import Sphinx
 from oodlib import plots
 from oodlib.book.provenance import shown
 from oodlib.results import Results
-from oodlib.studies.fusion.figures import network_name
 
 _PAIR = ["network", "id", "ood"]
 
@@ -73,7 +72,7 @@ def _named(table: pd.DataFrame) -> pd.DataFrame:
     """Give networks, pairs and detectors their usual names."""
     if "ood" in table:
         table = table.assign(pair=plots.pair_names(table))
-    namers = {"network": network_name, "detector": plots.title}
+    namers = {"network": plots.network_name, "detector": plots.title}
     return table.assign(
         **{key: table[key].map(name) for key, name in namers.items() if key in table}
     )

@@ -9,7 +9,7 @@ from oodlib.plots.comparisons import (
     win_matrix,
 )
 from oodlib.plots.pictures import images
-from oodlib.plots.theme import pair_names, set_name, style, title, use_theme
+from oodlib.plots.theme import network_name, pair_names, set_name, style, title, use_theme
 from oodlib.plots.trends import transfer, trends
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "heat_map",
     "images",
     "intervals",
+    "network_name",
     "pair_names",
     "rank_changes",
     "runs_by_pair",

@@ -79,6 +79,20 @@ SET_NAMES = {
     "lsun": "LSUN",
 }
 SET_NAMES |= {f"{name}_full": f"{usual} (all)" for name, usual in SET_NAMES.items()}
+#: The usual names of the networks.
+NETWORK_NAMES = {
+    "all": "All networks",
+    "small": "Small network",
+    "densenet_cifar10": "DenseNet, CIFAR-10",
+    "densenet_cifar100": "DenseNet, CIFAR-100",
+    "resnet56_cifar10": "ResNet-56, CIFAR-10",
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "resnet50.tv_in1k": "torchvision's ResNet-50",
+    "vit_base": "ViT-B",
+    "vit_base_128px": "ViT-B, 128 px",
+    "dinov2_small": "DINOv2-small",
+}
 # The studies' own methods are in labels.csv, so that they look the same on every page.
 _labels = pd.read_csv(Path(__file__).with_name("labels.csv"), keep_default_na=False)
 for _name, _title, _colour, _marker in _labels.to_numpy():
@@ -131,6 +145,11 @@ def style(name: str) -> dict[str, Any]:
 def set_name(name: str) -> str:
     """Return a data set's usual name: ``"cifar10"`` gives ``"CIFAR-10"``. Others stay as given."""
     return SET_NAMES.get(name, str(name))
+
+
+def network_name(name: str) -> str:
+    """Return a network's usual name. Others stay as given."""
+    return NETWORK_NAMES.get(name, str(name))
 
 
 def pair_names(table: pd.DataFrame) -> pd.Series:

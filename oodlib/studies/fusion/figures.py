@@ -9,25 +9,6 @@ import pandas as pd
 
 from oodlib.plots.theme import BLACK, GREY, ID, OOD, set_name, style, title
 
-_NETWORKS = {
-    "all": "All networks",
-    "small": "Small network",
-    "densenet_cifar10": "DenseNet, CIFAR-10",
-    "densenet_cifar100": "DenseNet, CIFAR-100",
-    "resnet56_cifar10": "ResNet-56, CIFAR-10",
-    "resnet18": "ResNet-18",
-    "resnet50": "ResNet-50",
-    "resnet50.tv_in1k": "torchvision's ResNet-50",
-    "vit_base": "ViT-B",
-    "vit_base_128px": "ViT-B, 128 px",
-    "dinov2_small": "DINOv2-small",
-}
-
-
-def network_name(name: str) -> str:
-    """Return a network's usual name. Others stay as given."""
-    return _NETWORKS.get(name, str(name))
-
 
 def regret_strips(regrets: pd.DataFrame) -> None:
     """Draw each detector's ``regret`` on every pair, in a panel for each ``group`` of pairs."""
