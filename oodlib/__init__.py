@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from oodlib import detectors, metrics
+    from oodlib import detectors, metrics, models
     from oodlib.activations import Activations
     from oodlib.benchmarking import benchmark
     from oodlib.data.embeddings import read_embeddings
@@ -21,6 +21,7 @@ __all__ = [
     "drift",
     "extract",
     "metrics",
+    "models",
     "read_embeddings",
     "screen",
 ]

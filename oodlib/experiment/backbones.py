@@ -15,12 +15,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from oodlib import models
 from oodlib._utils import hardware
 from oodlib.activations import Activations
 from oodlib.data import ImageSet, load_id, load_ood
 from oodlib.detectors.probes import fit_probe
 from oodlib.experiment.trials import Trial, per_model
 from oodlib.models import pretrained
+from oodlib.models.wrapper import linear_head
 
 #: Of the ID training images. It is larger than usual, because these sets are small.
 CALIBRATION_SHARE = 0.25
@@ -85,7 +87,7 @@ def backbone_trial(
         from oodlib.experiment.own_model import model_trials  # which builds on this module
 
         return model_trials(model, {id_set: ood_sets}, image_size, share=CALIBRATION_SHARE)[0]
-    network = pretrained.load(backbone).to(hardware.device())
+    network = models.load(backbone).to(hardware.device())
     data = _shared(load_id(id_set, image_size, CALIBRATION_SHARE))
     oods = {name: _shared(load_ood(name, data)) for name in ood_sets}
     return under_probe(Trial(id_set, 0, network, data, oods))
@@ -97,10 +99,7 @@ def under_probe(source: Trial) -> BackboneTrial:
     if missing := sorted(set(range(len(train.classes))) - set(train.labels.tolist())):
         raise ValueError(f"{source.id!r} has no training image of {train.classes[missing[0]]!r}.")
     weight, bias = fit_probe(source.train.features, source.train.labels)
-    head = nn.utils.skip_init(nn.Linear, weight.shape[1], len(bias), device=hardware.device())
-    head.load_state_dict({"weight": weight, "bias": bias})
-    probed = pretrained.Pretrained(model.preprocessing, model.body, head).eval()
-    probed.oodlib_blocks = model.oodlib_blocks
+    probed = model.with_head(linear_head(weight, bias)).to(hardware.device())
     parts = source.data, source.ood_data, source
     return BackboneTrial(source.id, source.seed, probed, *parts, about=source.about)
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from scipy.optimize import linear_sum_assignment
 
+from oodlib import models
 from oodlib._utils import cache, hardware
 from oodlib.activations import Activations
 from oodlib.data import IDData, ImageSet, OODData, load, load_id, load_ood
 from oodlib.data.sources import is_folder, locate
 from oodlib.experiment.backbones import under_probe
 from oodlib.experiment.trials import Trial, limit_tests
-from oodlib.extraction import extract
-from oodlib.models.pretrained import Pretrained
+from oodlib.extraction import class_order, extract
+from oodlib.models import Pretrained
 from oodlib.models.spec import ModelSpec
 
 _UNDECLARED = (
@@ -33,7 +33,7 @@ def model_trials(
 ) -> list[Trial]:
     """Return a trial of the ``model`` for each ID set. ``share`` is that of calibration images."""
     spec = ModelSpec.parse(model)
-    network = spec.build().to(hardware.device())
+    network = models.load(model).to(hardware.device())
     about = {"name": spec.name, "digest": cache.digest(network.state_dict())}
     declared = _pixels_of(spec.trained_on or [], image_size)
     general = [_UNDECLARED] if spec.trained_on is None else []
@@ -64,9 +64,13 @@ def model_trials(
 def _with_head(spec: ModelSpec, trial: Trial, probed: bool) -> Trial:
     """Fit a probe, or check the network's own head, and note which."""
     if probed:
-        trial = under_probe(replace(trial, model=spec.build(headless=True).to(hardware.device())))
-    elif not spec.classes:
-        _check_order(spec, trial)
+        trial = under_probe(replace(trial, model=trial.model.with_head(torch.nn.Identity())))
+    elif not spec.classes and (fault := class_order.fault(trial.train, trial.data.train.classes)):
+        raise ValueError(
+            f"{spec.name} on {trial.id}: {fault} Check its weights, mean, std and image size, and "
+            "list its classes in model's classes. If its head is for another ID set, leave this "
+            "one out, or set probe: true for a new head."
+        )
     head = "a new linear head, fitted on the training images" if probed else "its own head"
     trial.about["notes"].insert(
         0,
@@ -157,20 +161,3 @@ def _needs_probe(spec: ModelSpec, sample: Activations, images: ImageSet) -> bool
             f"{images.name}. List its classes in model's classes, or set probe: true."
         )
     return bool(spec.probe) or not fits
-
-
-def _check_order(spec: ModelSpec, trial: Trial) -> None:
-    """Refuse a head that is at chance, or would do far better with its outputs in another order."""
-    train, classes = trial.train, trial.data.train.classes
-    count = len(classes)
-    confusion = (train.logits.argmax(1) * count + train.labels).bincount(minlength=count**2)
-    shares = confusion.view(count, count).numpy() / len(train)
-    outputs, best = linear_sum_assignment(shares, maximize=True)
-    accuracy, reordered = shares.trace(), shares[outputs, best].sum()
-    if reordered > accuracy + 0.1 or accuracy < 1.2 / count:
-        raise ValueError(
-            f"{spec.name} is right on only {accuracy:.0%} of the training images of {trial.id}, "
-            f"and would be on {reordered:.0%} with the classes {[classes[i] for i in best]}. Check "
-            "its weights, mean, std and image size, and list its classes in model's classes. If "
-            "its head is for another ID set, leave this one out, or set probe: true for a new head."
-        )

@@ -1,5 +1,7 @@
-"""The networks that the studies train."""
+"""Networks: ours to train, and anyone's to load."""
 
+from oodlib.models.loading import load
 from oodlib.models.resnet import NETWORKS, ResNet, create
+from oodlib.models.wrapper import Pretrained
 
-__all__ = ["NETWORKS", "ResNet", "create"]
+__all__ = ["NETWORKS", "Pretrained", "ResNet", "create", "load"]

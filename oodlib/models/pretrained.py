@@ -1,11 +1,9 @@
 """Pretrained backbones, built by timm. Like our own networks, they take pixels from 0 to 1."""
 
 import difflib
-import json
 import re
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -13,35 +11,7 @@ import torch
 from torch import nn
 
 from oodlib.models.heads import detach_head
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """Resize a square image, keep the central ``crop`` of its side, and standardise its colours.
-
-    The network gets ``size`` pixels a side.
-    """
-
-    size: int
-    crop: float = 1.0
-    interpolation: str = "bicubic"
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
-
-    @property
-    def side(self) -> int:
-        """The pixels a side that an image is resized to, before the crop."""
-        return int(self.size / self.crop)
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] != images.shape[3]:
-            raise ValueError(f"Images must be (n, 3, side, side), not {tuple(images.shape)}.")
-        side = self.side
-        resized = nn.functional.interpolate(images, side, mode=self.interpolation, antialias=True)
-        start = round((side - self.size) / 2)
-        kept = resized[..., start : start + self.size, start : start + self.size].clamp(0, 1)
-        mean, std = (images.new_tensor(v)[:, None, None] for v in (self.mean, self.std))
-        return ((kept - mean) / std).contiguous(memory_format=torch.channels_last)
+from oodlib.models.wrapper import Preprocessing, Pretrained
 
 
 @dataclass(frozen=True)
@@ -110,31 +80,18 @@ _RENAMES = {
 }
 
 
-class Pretrained(nn.Module):
-    """Preprocessing, a ``body`` that gives features, and a ``head`` that reads them.
+def build(name: str, antialias: bool = False) -> tuple[Preprocessing, Any]:
+    """Build one of :data:`BACKBONES`, or any model that ``timm.create_model`` has weights for.
 
-    The head of a self-supervised network is the identity. So is that of a user's network, which is
-    whole in ``body``.
+    ``antialias`` smooths resampled position embeddings even where their publisher does not.
     """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # a notebook needs no widgets
+        import timm  # noqa: F401  # slow to import, and most studies do without it
 
-    #: What ``extract`` reads, unless it is told otherwise.
-    oodlib_blocks: list[str] | None = None
-    oodlib_features: str | None = None
-    oodlib_output: str | None = None
-
-    def __init__(self, preprocessing: Any, body: nn.Module, head: nn.Module) -> None:
-        super().__init__()
-        self.preprocessing, self.body, self.head = preprocessing, body, head
-
-    def extra_repr(self) -> str:
-        return repr(self.preprocessing)
-
-    def features(self, images: torch.Tensor) -> torch.Tensor:
-        """Return what the head reads."""
-        return self.body(self.preprocessing(images))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.head(self.features(images))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return _listed(BACKBONES[name], antialias) if name in BACKBONES else _from_timm(name)
 
 
 def load(name: str, *, legacy: bool = False) -> Pretrained:
@@ -146,14 +103,7 @@ def load(name: str, *, legacy: bool = False) -> Pretrained:
     ``legacy`` builds the model that the first release's guards were fitted on, and is only for
     opening those. It is unchecked, drops any head but an ``nn.Linear``, and antialiases DINOv2.
     """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "IProgress not found")  # a notebook needs no widgets
-        import timm  # noqa: F401  # slow to import, and most studies do without it
-
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        listed = BACKBONES.get(name)
-        preprocessing, body = _listed(listed, legacy) if listed else _from_timm(name)
+    preprocessing, body = build(name, antialias=legacy)
     if not legacy:
         return _split(name, preprocessing, body.eval())
     head = body.get_classifier()
@@ -183,7 +133,7 @@ def _split(name: str, preprocessing: Preprocessing, body: nn.Module) -> Pretrain
     return model
 
 
-def _listed(backbone: Backbone, legacy: bool) -> tuple[Preprocessing, Any]:
+def _listed(backbone: Backbone, antialias: bool) -> tuple[Preprocessing, Any]:
     import timm
     from timm.models.vision_transformer import checkpoint_filter_fn
 
@@ -194,7 +144,7 @@ def _listed(backbone: Backbone, legacy: bool) -> tuple[Preprocessing, Any]:
         weights = _download(backbone.repository)
         if not backbone.repository.startswith("timm/"):
             # timm's filter resamples the position embeddings to the size of the images.
-            smooth = backbone.antialias or legacy
+            smooth = backbone.antialias or antialias
             weights = checkpoint_filter_fn(_from_transformers(weights), body, antialias=smooth)
         body.load_state_dict(weights)
     return backbone.preprocessing, body
@@ -206,7 +156,7 @@ def _from_timm(name: str) -> tuple[Preprocessing, Any]:
     if ":" not in name and not timm.is_model(name):
         nearest = difflib.get_close_matches(name.lower(), [*BACKBONES, *timm.list_models()], n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        forms = "a timm name, hf-hub:OWNER/NAME or local-dir:FOLDER"
+        forms = "a timm name, a Hub id such as facebook/dinov2-small, or a folder such as ./saved"
         raise ValueError(f"Unknown model {name!r}.{hint} Give {forms}.")
     try:
         body = timm.create_model(name, pretrained=True)
@@ -218,49 +168,6 @@ def _from_timm(name: str) -> tuple[Preprocessing, Any]:
         raise ValueError(f"{name} takes inputs of {config['input_size']}, not square RGB images.")
     colours = tuple(config["mean"]), tuple(config["std"])
     return Preprocessing(width, min(config["crop_pct"], 1), config["interpolation"], *colours), body
-
-
-def load_folder(folder: Path) -> Pretrained:
-    """Build the model that timm or transformers saved in a folder."""
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(
-            f"There is no {folder.absolute() / 'config.json'}, as timm and transformers save. "
-            "A file of weights needs a factory: {factory: 'my_module:Net', weights: FILE}."
-        )
-    if "model_type" not in json.loads((folder / "config.json").read_bytes()):
-        return load(f"local-dir:{folder}")
-    try:
-        import transformers
-    except ImportError as error:
-        raise RuntimeError(f"{folder} needs `pip install transformers`.") from error
-
-    config = transformers.AutoConfig.from_pretrained(folder)
-    classifies = any("Classification" in name for name in config.architectures or ())
-    kind: Any = (transformers.AutoModel, transformers.AutoModelForImageClassification)[classifies]
-    network, loaded = kind.from_pretrained(folder, output_loading_info=True, weights_only=True)
-    if missing := sorted(loaded["missing_keys"]):
-        raise ValueError(f"{folder} lacks {len(missing)} of its model's weights: {missing[0]}.")
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
-    return Pretrained(_preprocessing_of(processor, folder), network, nn.Identity()).eval()
-
-
-def _preprocessing_of(processor: Any, folder: Path) -> Preprocessing:
-    """Return what a transformers processor does, in a form that ODIN can differentiate."""
-    wave = (1 + torch.linspace(0, 20, 256).sin()) / 2
-    image = (255 * (wave[:, None] * wave).expand(3, -1, -1)).byte()
-    expected = processor(image, return_tensors="pt")["pixel_values"]
-    size = expected.shape[-1]
-    colours = tuple(processor.image_mean), tuple(processor.image_std)
-    interpolation = "bilinear" if processor.resample == 2 else "bicubic"  # as Pillow numbers them
-    # Each processor has its own rule for the crop, so we look for the one that gives its result.
-    for side in range(size, 3 * size // 2):
-        ours = Preprocessing(size, size / (side + 1e-6), interpolation, *colours)
-        if (ours(image[None] / 255) - expected).abs().mean() < 0.01:
-            return ours
-    raise ValueError(
-        f"The preprocessing of {folder} is more than a resize, a crop, a mean and a std. "
-        "Write it into a network of your own, and give that as the model's factory."
-    )
 
 
 def _download(repository: str) -> dict[str, torch.Tensor]:

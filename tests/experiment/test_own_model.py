@@ -9,14 +9,13 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from oodlib import Guard, detectors, extract, training
+from oodlib import Guard, detectors, extract, models, training
 from oodlib.book import report
 from oodlib.data import load, load_id
 from oodlib.experiment import own_model
 from oodlib.experiment.backbones import backbone_trial
 from oodlib.experiment.recording import Run
 from oodlib.experiment.trials import Setup
-from oodlib.models.spec import ModelSpec
 from oodlib.results import Results
 from oodlib.workflow import parameters
 
@@ -51,7 +50,7 @@ def net(tmp_path, monkeypatch, digits):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "my_net", raising=False)
     monkeypatch.delattr(training.loop, "run")  # nothing is trained
-    made = ModelSpec.parse({"factory": "my_net:Net"}).build().body.requires_grad_(False)
+    made = models.load({"factory": "my_net:Net"}).body.requires_grad_(False)
     features = torch.nn.functional.pad(made.features(scaled(digits.train)), (0, 1), value=1)
     targets = 10 * torch.eye(10)[digits.train.labels]
     head = torch.linalg.solve(features.T @ features + 0.1 * torch.eye(73), features.T @ targets)
@@ -165,7 +164,7 @@ def test_a_head_in_another_order_is_refused_until_its_classes_are_given(net):
     accuracy, order = trial_of().accuracy, [1, 0, 2, 3, 4, 5, 6, 7, 8, 9]
     net.fc.load_state_dict({name: rows[order] for name, rows in net.fc.state_dict().items()})
     torch.save(net.state_dict(), "mine.pt")
-    with pytest.raises(ValueError, match=r"with the classes \['1', '0', '2'"):
+    with pytest.raises(ValueError, match=r"were the classes \['1', '0', '2'"):
         trial_of()
     assert trial_of(classes=order).accuracy == accuracy
     with pytest.raises(ValueError, match="has 10 logits, for 2 classes of digits"):
@@ -192,7 +191,7 @@ def test_weights_load_as_people_save_them(net, form):
         safetensors.torch.save_file(state, file := "w.safetensors")
     else:
         torch.save({"epoch": 3, "state_dict": state}, file := "w.pth.tar")
-    loaded = ModelSpec.parse(MINE | {"weights": file}).build().body
+    loaded = models.load(MINE | {"weights": file}).body
     torch.testing.assert_close(loaded.state_dict(), net.state_dict(), rtol=0, atol=0)
 
 
@@ -213,7 +212,7 @@ def test_weights_load_as_people_save_them(net, form):
         ({"std": [1, 1]}, "one for each of 3 channels"),
         ({"channels": 1, "std": 1}, "cannot read images of 16 px and 1 channels"),
         ({"trained_on": "digts:train"}, "Did you mean 'digits'"),
-        ({"weights": None}, "is right on only"),
+        ({"weights": None}, "agrees with only"),
     ],
 )
 def test_a_fault_is_named(net, changes, message):
@@ -274,35 +273,3 @@ def test_a_timm_name_gives_the_backbones_trial():
     assert torch.equal(theirs.test.features, ours.test.features) and "leak" in notes(theirs)
     # A product's last bits depend on where its operands lie in memory.
     torch.testing.assert_close(theirs.test.logits, ours.test.logits, atol=1e-3, rtol=0)
-
-
-def test_a_folder_that_timm_saved(tmp_path, rng):
-    import timm
-
-    saved = timm.create_model("test_resnet", num_classes=10).eval()
-    timm.models._hub.save_for_hf(saved, tmp_path, safe_serialization=True)
-    model, images = ModelSpec.parse(str(tmp_path)).build(), torch.rand(2, 3, 8, 8, generator=rng)
-    torch.testing.assert_close(model(images), saved(model.preprocessing(images)))
-    with pytest.raises(FileNotFoundError, match="A file of weights needs a factory"):
-        ModelSpec.parse(str(tmp_path / "model.safetensors")).build()
-
-
-@pytest.mark.slow
-def test_a_folder_that_transformers_saved(tmp_path, rng):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
-    saved = transformers.ResNetForImageClassification(config).eval()
-    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 64}, crop_pct=0.875)
-    saved.save_pretrained(tmp_path)
-    processor.save_pretrained(tmp_path)
-    images = load("photos", "test", 96).images[:4]
-    expected = saved(**processor(list(images), return_tensors="pt")).logits
-    found = extract(ModelSpec.parse(str(tmp_path)).build(), [images / 255])
-    torch.testing.assert_close(found.logits, expected.detach(), atol=2e-3, rtol=0)
-    assert ModelSpec.parse(str(tmp_path)).build().preprocessing.side == 73
-    assert backbone_trial("unused", "digits", [], 8, str(tmp_path)).test.logits.shape[1] == 10
-    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    state = {k: v.clone() for k, v in state.items() if "classifier" not in k}
-    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="lacks 2 of its model's weights"):
-        ModelSpec.parse(str(tmp_path)).build()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from oodlib import extract
+from oodlib import extract, models
 from oodlib.data import load
 from oodlib.models import cifar_networks, published
 from oodlib.models.spec import ModelSpec
@@ -25,7 +25,7 @@ def test_an_architecture_has_its_size_and_refuses_other_images(build, millions):
 )
 def test_a_published_network_is_as_accurate_as_it_should_be(name, accuracy, with_real_data):
     images = load(name.partition("_")[2], "test", 32)[:128]
-    found = extract(ModelSpec.parse(name).build(), images)
+    found = extract(models.load(name), images)
     error = (accuracy * (1 - accuracy) / len(images)) ** 0.5
     assert (found.logits.argmax(1) == found.labels).double().mean() > accuracy - 2.5 * error
     assert len(found.blocks) == 6 and found.weight is not None
