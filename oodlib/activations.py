@@ -22,6 +22,7 @@ _ADVICE = {
     "features": "Pass features=..., or name their layer: extract(model, loader, features=...).",
     "logits": "A model with no head gives features only: choose a detector of features, such as "
     "'knn'. If it does return logits, say so: extract(model, loader, output='logits').",
+    "labels": "Give one class an input. Other labels, such as multi-hot rows, are not kept.",
     "images": "Use extract(model, loader, keep_images=True).",
     "model": "Use extract(model, loader, keep_images=True).",
 }
@@ -50,25 +51,23 @@ def are_probabilities(values: torch.Tensor) -> bool:
     return bool(values.min() >= 0) and bool((values.sum(1) - 1).abs().max() <= room)
 
 
-def _labels(values: Any) -> tuple[torch.Tensor, tuple[str, ...] | None]:
-    """Return one number an image, and the names of the classes if the labels were text."""
+def _labels(values: Any) -> tuple[torch.Tensor | None, tuple[str, ...] | None]:
+    """Return one number an image, if there is one, and the classes' names if they were text."""
     if not isinstance(values, torch.Tensor):
         values = np.array(np.asarray(values).tolist())  # a column of objects gets its true type
         if values.dtype.kind in "OSU":
             if values.dtype.kind == "O" or "nan" in values:
                 raise ValueError("Some labels are missing. Give every input one.")
             names, numbers = np.unique(values.astype(str), return_inverse=True)
-            return _labels(numbers.reshape(values.shape))[0], tuple(names.tolist())
+            numbered = _labels(numbers.reshape(values.shape))[0]
+            return numbered, None if numbered is None else tuple(names.tolist())
     labels = _tensor("labels", values, None)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and are_probabilities(labels.float()):  # one-hot, or smoothed
         labels = labels.argmax(1)
     if labels.ndim != 1:
-        raise ValueError(
-            f"labels must give one class an input, but are {tuple(labels.shape)}. For a model with "
-            "several inputs, make each batch a dictionary."
-        )
+        return None, None
     if labels.is_floating_point() and labels.isnan().any():
         raise ValueError("Some labels are missing. Give every input one.")
     whole = not labels.is_floating_point() or labels.equal(labels.round())
@@ -85,6 +84,7 @@ class Activations:
         features: ``(n, D)``, what the classifier's linear head reads.
         logits: ``(n, C)``, what the head returns. One logit ``z`` becomes ``-z/2`` and ``z/2``.
         labels: ``(n,)`` true classes: numbers, text or one-hot rows. They are kept as numbers.
+            Labels that give no one class, such as multi-hot rows, become ``None``.
         classes: If the labels were text, their names in sorted order, which numbers them.
         blocks: For each block's name, in order of depth, its output pooled to ``(n, channels)``.
         block_energies: For each block, ``(n,)``: minus the logsumexp of its unpooled output.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from oodlib.activations import Activations
-from oodlib.extraction.batches import Buffer, Images, unpack
+from oodlib.extraction.batches import Buffer, Images, first_rows, unpack
 from oodlib.extraction.hooks import hooked
 
 __all__ = ["extract"]
@@ -23,6 +23,7 @@ def extract(
     keep_images: bool = False,
     output: str | None = None,
     energies: bool = True,
+    check: bool = True,
 ) -> Activations:
     """Run a model over some inputs, and collect what the detectors need.
 
@@ -39,6 +40,8 @@ def extract(
         output: What the model returns: ``"logits"`` or ``"features"``. By default, that is worked
             out from its last operations.
         energies: Record ``block_energies`` too, which ``layer_energy``'s raw reading needs.
+        check: Run the first two inputs again, and refuse a model whose output depends on the
+            rest of its batch or on chance.
     """
     if isinstance(loader, torch.Tensor | np.ndarray):
         raise TypeError("extract takes batches, not one tensor. Pass inputs.split(128).")
@@ -57,8 +60,11 @@ def extract(
         if keep_images and isinstance(inputs, dict):
             raise ValueError(f"keep_images needs one input tensor, but there are {list(inputs)}.")
         kept = {"images": inputs.detach().clone()} if keep_images else {}
+        few = first_rows(inputs) if check and not buffers else None
         with hooked(model, blocks, features, output, energies) as read, torch.no_grad():
             rows = read(inputs) | kept
+            if few is not None:
+                _check_repeatable(rows, read(few))
             linear = {k: rows.pop(k) for k in ("weight", "bias") if k in rows}
             if not (buffers and linear):  # it must be linear on every batch
                 head = {name: tensor.clone() for name, tensor in linear.items()}
@@ -80,3 +86,20 @@ def extract(
     options = {"features": features, "output": output}
     bare = Activations(**head, model=model if keep_images else None, options=options)
     return bare.with_rows(fields)
+
+
+def _check_repeatable(whole: dict[str, torch.Tensor], again: dict[str, torch.Tensor]) -> None:
+    """Compare what a batch gave with what its first rows gave on their own."""
+    for name in ("logits", "features"):
+        if name not in whole or name not in again:
+            continue
+        second = again[name]
+        first = whole[name][: len(second)]
+        # Rounding depends on the batch too, and bfloat16 has under three digits.
+        room = 0.05 if first.equal(first.bfloat16().to(first.dtype)) else 0.01
+        if first.shape != second.shape or (first - second).norm() > room * first.norm():
+            raise ValueError(
+                f"The model's {name} depend on the rest of the batch or on chance: the same input "
+                "gave two results. Look for BatchNorm with track_running_stats=False, dropout or "
+                "noise that stays on after eval(), or a layer that lacks batch_first=True."
+            )

@@ -38,13 +38,33 @@ def unpack(batch: Any, model: nn.Module | None = None) -> tuple[Any, Any]:
     if isinstance(inputs, Mapping):
         if labels is None:
             labels = next((inputs[name] for name in _LABELS if name in inputs), None)
-        return _arguments(inputs, model), labels
+        return _arguments(inputs, model), _of_classes(labels)
     if not isinstance(inputs, torch.Tensor | np.ndarray):
         raise TypeError(
             "A batch must be a tensor, (tensor, labels) or a dictionary of tensors, not "
             f"{type(inputs).__name__}."
         )
-    return _tensor(inputs), labels
+    inputs = _tensor(inputs)
+    tokens = inputs.ndim == 2 and inputs.shape[1] > 1 and not inputs.is_floating_point()
+    if tokens and getattr(labels, "shape", None) == inputs.shape:
+        raise ValueError(
+            "A batch has a second input, such as a mask, in the place of its labels. For a model "
+            "with several inputs, make each batch a dictionary."
+        )
+    return inputs, _of_classes(labels)
+
+
+def _of_classes(labels: Any) -> Any:
+    """Pass over targets that cannot be classes, such as maps and boxes."""
+    return None if isinstance(labels, Mapping) or getattr(labels, "ndim", 0) > 2 else labels
+
+
+def first_rows(inputs: Inputs) -> Inputs:
+    """Copy two inputs of a batch, or one of two. An argument that has no row for each is whole."""
+    if not isinstance(inputs, dict):
+        return inputs[: 2 if len(inputs) > 2 else 1].clone()
+    rows = next(iter(inputs.values())).shape[:1]
+    return {k: first_rows(v) if v.shape[:1] == rows else v for k, v in inputs.items()}
 
 
 def _tensor(values: torch.Tensor | np.ndarray) -> torch.Tensor:

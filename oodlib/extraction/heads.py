@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -48,13 +48,17 @@ class Trace(TorchFunctionMode):
     Attributes:
         layers: The last few linear layers that gave one row an image.
         last: The last operation that could score classes, if that was a linear layer.
+        compared: What that operation compared with the weights, if it was of another kind, such
+            as a cosine or a distance.
         ending: What came last: ``"scores"``, a ``"sum"`` of two, or a ``"hidden"`` layer.
         channels: The sizes that could be that hidden layer's width.
         squash: The input and the output of a softmax or sigmoid that followed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
         super().__init__()
+        self.from_inputs = set(map(id, inputs))  # as opposed to tensors made of weights alone
+        self.compared: Tensor | None = None
         self.layers: deque[_Layer] = deque(maxlen=8)
         self.last: _Layer | None = None
         self.ending: str | None = None
@@ -67,9 +71,13 @@ class Trace(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
         made = result[0] if name in ("lstm", "gru") else result
+        varying = self._follow([*args, *(kwargs or {}).values()], result)
         if name in _SCORING:
-            self.ending, self.squash = "scores", None
-            self._note_layer(name, made, *args, **(kwargs or {}))
+            self.ending, self.squash, self.last, self.compared = "scores", None, None, None
+            if name == "linear" or name.startswith("conv"):
+                self._note_layer(name, made, *args, **(kwargs or {}))
+            elif len(varying) == 1:
+                self.compared = varying[0]
         elif name in _SQUASHES and args:
             self.squash = args[0], made
         elif name in _HIDDEN or (name in ("add", "iadd") and _alike(made, *args)):
@@ -80,20 +88,36 @@ class Trace(TorchFunctionMode):
             self.ending = "sum"
         return result
 
+    def _follow(self, operands: list[Any], result: Any) -> list[Tensor]:
+        """Return the operands that come from the inputs, and note whether the result does."""
+        varying = [tensor for tensor in _tensors(operands) if id(tensor) in self.from_inputs]
+        for tensor in _tensors([result]):
+            if not varying:
+                self.from_inputs.discard(id(tensor))  # it may have the id of one that is gone
+            elif not any(tensor is operand for operand in operands):  # as `weight.to(x)` is
+                self.from_inputs.add(id(tensor))
+        return varying
+
     def _note_layer(self, name: str, made: Tensor, /, *args: Any, **kwargs: Any) -> None:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-        self.last = None
-        if name == "linear" or name.startswith("conv"):
-            inputs, weight = given["input"], given["weight"]
-            if name != "linear":
-                if weight.shape[2:].numel() > 1 or weight.shape[1] != inputs.shape[1]:
-                    return  # it is wider than 1x1, or grouped
-                inputs, made = inputs.movedim(1, -1), made.movedim(1, -1)
-            if flat := made.shape[1:-1].numel() == 1:
-                # A copy, as the next layer may work in place.
-                inputs, made = (t.reshape(-1, t.shape[-1]) for t in (inputs, made.clone()))
-            self.last = _Layer(inputs, made, weight, given.get("bias"))
-            self.layers.extend([self.last] if flat else [])
+        inputs, weight = given["input"], given["weight"]
+        if name != "linear":
+            if weight.shape[2:].numel() > 1 or weight.shape[1] != inputs.shape[1]:
+                return  # it is wider than 1x1, or grouped
+            inputs, made = inputs.movedim(1, -1), made.movedim(1, -1)
+        if flat := made.shape[1:-1].numel() == 1:
+            # A copy, as the next layer may work in place.
+            inputs, made = (t.reshape(-1, t.shape[-1]) for t in (inputs, made.clone()))
+        self.last = _Layer(inputs, made, weight, given.get("bias"))
+        self.layers.extend([self.last] if flat else [])
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors(value)
 
 
 def interpret(trace: Trace, output: Tensor, kind: str | None) -> Reading:
@@ -123,7 +147,9 @@ def interpret(trace: Trace, output: Tensor, kind: str | None) -> Reading:
             "ends in no head that can be checked, and its output is taken for logits. Say what "
             "it is: output='logits' or output='features'."
         )
-    return _two_logits(_rescaled(trace.last if trace.ending == "scores" else None, output))
+    if trace.ending != "scores":
+        return _two_logits({"logits": output})
+    return _two_logits(_compared(trace.compared, output) | _rescaled(trace.last, output))
 
 
 def _heads(trace: Trace, output: Tensor, hidden: bool) -> Iterator[_Layer | None]:
@@ -172,6 +198,13 @@ def _rescaled(layer: _Layer | None, output: Tensor) -> Reading:
     if layer is not None and layer.made.shape == output.shape:
         return {"features": layer.given, "logits": output}
     return {"logits": output}
+
+
+def _compared(operand: Tensor | None, output: Tensor) -> Reading:
+    """Return the features of a head that is no linear layer, if it read one vector an input."""
+    if operand is None or operand.ndim < 2 or len(operand) != len(output):
+        return {}
+    return {"features": operand.flatten(1)} if operand[0].squeeze().ndim == 1 else {}
 
 
 def _unsquashed(before: Tensor, after: Tensor, output: Tensor) -> Tensor | None:

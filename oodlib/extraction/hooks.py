@@ -44,6 +44,10 @@ def hooked(
         recorder = _Recorder(model, blocks, features, output, energies)
         for name, module in recorder.watched.items():
             undo.enter_context(module.register_forward_hook(partial(recorder.record, name)))
+        for module in recorder.modules.values():
+            if isinstance(module, nn.DataParallel):  # its copies would run in other threads
+                undo.callback(setattr, module, "device_ids", module.device_ids)
+                module.device_ids = []
         if "torch._dynamo" in sys.modules:  # compiled code would pass the hooks by
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         if any(module.training for module in recorder.modules.values()):
@@ -88,7 +92,7 @@ class _Recorder:
         self.aspect = first.shape[2] / first.shape[3] if first.ndim == 4 else 1.0
         self.seen: dict[str, torch.Tensor] = {}
         self.calls: Counter[str] = Counter()
-        self.trace = heads.Trace()
+        self.trace = heads.Trace(given.values())
         with self.trace:
             returned = self.model(**given) if isinstance(inputs, dict) else self.model(first)
         self._check_calls()

@@ -151,3 +151,21 @@ def test_a_relu_that_changes_nothing_in_this_batch_still_ends_a_hidden_layer():
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
     nn.init.constant_(model[0].bias, 5)
     assert extract(model, [torch.zeros(3, 2)]).logits is None
+
+
+@pytest.mark.parametrize(
+    ("compare", "reads"),
+    [
+        (lambda f, w: 16 * linear(normalize(f), normalize(w)), normalize),
+        (lambda f, w: normalize(f) @ normalize(w).T / 0.1, normalize),
+        (lambda f, w: torch.einsum("cd,nd->nc", normalize(w), normalize(f)), normalize),
+        (lambda f, w: 16 * torch.cosine_similarity(w[None], f[:, None], dim=2), torch.clone),
+        (lambda f, w: -torch.cdist(f, w.to(f)), torch.clone),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3, 20])  # with 3, the weights too have a row for each input
+def test_a_cosine_or_a_distance_head_has_features(compare, reads, size, inputs):
+    model = Ending(lambda m, f: compare(f, m.head.weight))
+    found = extract(model, inputs.split(size))
+    torch.testing.assert_close(found.features, reads(model.body(inputs)))
+    torch.testing.assert_close(found.logits, model(inputs))

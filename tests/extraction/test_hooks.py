@@ -49,7 +49,7 @@ def test_tf32_is_off_for_a_model_on_cuda_alone(cuda, monkeypatch):
     model, seen = nn.Linear(4, 2), []
     model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision))
     extract(model, [torch.ones(1, 4)])
-    assert seen == ["ieee" if cuda else "tf32"]
+    assert set(seen) == {"ieee" if cuda else "tf32"}
 
 
 class Odd(nn.Module):
@@ -140,10 +140,25 @@ def test_text_labels_are_numbered_anew_when_joined():
     assert (whole.labels.tolist(), whole.classes) == ([1, 0], ("cat", "dog"))
 
 
-@pytest.mark.parametrize("labels", [["a", None], ["a", np.nan], [0, np.nan], [[1, 1], [0, 1]]])
-def test_labels_that_name_no_one_class_are_refused(labels):
-    with pytest.raises(ValueError, match=r"missing|one class an input"):
+@pytest.mark.parametrize("labels", [["a", None], ["a", np.nan], [0, np.nan]])
+def test_missing_labels_are_refused(labels):
+    with pytest.raises(ValueError, match="missing"):
         Activations(labels=labels)
+
+
+@pytest.mark.parametrize(
+    "labels", [torch.ones(24, 3).tril(), torch.zeros(24, 5, 5), {"boxes": torch.ones(24, 4)}]
+)
+def test_labels_that_give_no_one_class_stop_only_a_detector_that_needs_them(labels, images):
+    found = extract(models.create("tiny", 3), [(images, labels)])
+    assert detectors.create("energy").fit(found).score(found).shape == (24,)
+    with pytest.raises(ValueError, match=r"needs labels.*multi-hot"):
+        detectors.create("mahalanobis").fit(found)
+
+
+def test_labels_of_minus_and_plus_one_are_kept():
+    found = extract(nn.Linear(4, 1), [(torch.ones(2, 4), torch.tensor([-1.0, 1]))])
+    assert found.labels.tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize("wrap", [list, np.array, lambda v: torch.tensor(v)[:, None, None]])
@@ -212,3 +227,44 @@ def test_a_mask_under_another_name_is_not_passed_over_in_silence():
     batch = {"input": torch.rand(3, 4), "mask": torch.ones(3, 4)}
     with pytest.warns(UserWarning, match="'mask' keeps no padding out"):
         extract(nn.Linear(4, 2), [batch])
+
+
+def test_data_parallel_on_several_gpus_is_read_as_its_module(images):
+    model = models.create("tiny", 4)
+    parallel = nn.DataParallel(model)
+    parallel.device_ids = [0, 1]
+    found, expected = extract(parallel, [images]), extract(model, [images])
+    assert found.features.equal(expected.features) and len(found.blocks) == 3
+    assert parallel.device_ids == [0, 1]
+
+
+class Applied(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(inputs)
+
+
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (nn.BatchNorm2d(3, track_running_stats=False), 24),
+        (nn.BatchNorm2d(3, track_running_stats=False), 2),
+        (Applied(lambda x: x - x.mean(0)), 24),
+        (Applied(nn.functional.dropout), 24),
+        (Applied(nn.functional.dropout), 1),
+    ],
+)
+def test_a_model_that_depends_on_its_batch_or_on_chance_is_refused(layer, size, images):
+    model = nn.Sequential(layer, nn.Flatten(), nn.Linear(768, 3))
+    batches = (images * torch.arange(1, 25)[:, None, None, None]).split(size)
+    with pytest.raises(ValueError, match="rest of the batch or on chance"):
+        extract(model, batches)
+    assert len(extract(model, batches, check=False)) == 24
+
+
+def test_a_model_that_changes_its_input_in_place_is_not_taken_for_a_random_one(images):
+    model = nn.Sequential(Applied(lambda x: x.mul_(2)), nn.Flatten(), nn.Linear(768, 3))
+    assert extract(model, [images.clone()]).features.equal(2 * images.flatten(1))
