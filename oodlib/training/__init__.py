@@ -1,6 +1,6 @@
 """One seeded, resumable training loop. Each objective is a small loss."""
 
-from oodlib.training.checkpoints import Job, checkpoint, fine_tune, train, train_all
+from oodlib.training.checkpoints import Job, checkpoint, train, train_all
 from oodlib.training.loop import Batch
 from oodlib.training.objectives import CrossEntropy, ListMLE, LogitNorm, OutlierExposure
 from oodlib.training.recipe import Recipe
@@ -14,7 +14,6 @@ __all__ = [
     "OutlierExposure",
     "Recipe",
     "checkpoint",
-    "fine_tune",
     "train",
     "train_all",
 ]

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import nan
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,8 +21,6 @@ from oodlib.data import ImageSet
 from oodlib.training import cluster, loop
 from oodlib.training.objectives import CrossEntropy
 from oodlib.training.recipe import Recipe
-
-Model = TypeVar("Model", bound=nn.Module)
 
 #: The code that decides a baseline's weights, and a digest of its text.
 _BASELINE = (
@@ -37,7 +35,6 @@ _CODE = cache.key(source=[inspect.getsource(part) for part in _BASELINE])
 #: Code that is known to give the published checkpoints, which hold the number 1 in its place. After
 #: an edit that changes no weight, put the new :data:`_CODE` here.
 PUBLISHED_CODE = "3ba0653dd3427e4550a6"
-_AS_IMPORTED = fingerprint((models.resnet.ResNet, CrossEntropy))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +58,7 @@ def train_all(
 
     A checkpoint in the folder ``published`` or in the cache is used when its key matches, unless
     ``retrain`` is set. The key leaves out the processor, so that a checkpoint serves everyone.
-    A job whose fingerprint cannot be taken is never cached.
+    A job that runs code of your own, such as a loss or a network, is trained every time.
     """
     wanted, tasks = [], {}
     for job in jobs:
@@ -97,39 +94,29 @@ def train(
     return train_all([job], published=published, retrain=retrain)[0]
 
 
-def fine_tune(
-    model: Model, data: ImageSet, recipe: Recipe, objective: loop.Objective, seed: int
-) -> Model:
-    """Return a copy of ``model`` trained further on ``objective``. The result is cached."""
-    return train_all([Job(model, data, recipe, objective, seed)])[0]
-
-
 def checkpoint(model: nn.Module) -> Path | None:
     """Return the file that a trained model was loaded from, if any."""
     return vars(model).get("_checkpoint")
 
 
 def _begin(job: Job) -> tuple[nn.Module, str | None]:
-    """Return a model of the job's own to train, and its key, unless that cannot be known."""
-    parts = {"data": job.data.digest, "recipe": asdict(job.recipe), "seed": job.seed}
-    if not isinstance(job.start, str):
-        model = copy.deepcopy(job.start)
+    """Return a model of the job's own to train, and its key, unless it runs the user's code."""
+    if isinstance(job.start, str):
+        model: nn.Module = models.create(job.start, len(job.data.classes), job.seed)
     else:
-        model = models.create(job.start, len(job.data.classes), job.seed)
-        if _is_baseline(job):
-            # Fingerprints differ between versions of Python and torch, but this key serves all.
-            start = [models.NETWORKS[job.start], len(job.data.classes)]
-            version = 1 if _CODE == PUBLISHED_CODE else _CODE
-            objective = ["CrossEntropy", {}]
-            return model, cache.key(version=version, start=start, objective=objective, **parts)
-    recipe = None if type(job.recipe) is Recipe else job.recipe  # a subclass brings its own code
-    return model, fingerprint((_CODE, recipe, model, job.objective, parts))
-
-
-def _is_baseline(job: Job) -> bool:
-    """Whether this is our network on our cross-entropy, with neither patched in memory."""
-    plain = type(job.objective) is CrossEntropy and type(job.recipe) is Recipe
-    return plain and fingerprint((models.resnet.ResNet, CrossEntropy)) == _AS_IMPORTED
+        model = copy.deepcopy(job.start).cpu()
+    key = fingerprint((model, job.objective, job.recipe, job.data.digest, job.seed))
+    if key is None or not isinstance(job.start, str) or type(job.objective) is not CrossEntropy:
+        return model, key
+    # A fingerprint changes with the version of torch, but a baseline's key must serve everyone.
+    return model, cache.key(
+        version=1 if _CODE == PUBLISHED_CODE else _CODE,
+        start=[models.NETWORKS[job.start], len(job.data.classes)],
+        objective=["CrossEntropy", {}],
+        data=job.data.digest,
+        recipe=asdict(job.recipe),
+        seed=job.seed,
+    )
 
 
 def _place(name: str) -> Path:
@@ -154,7 +141,7 @@ def _train_once(job: Job, name: str, retrain: bool) -> None:
             state.unlink()
 
 
-def _load(model: Model, path: Path, kept: bool) -> Model:
+def _load(model: nn.Module, path: Path, kept: bool) -> nn.Module:
     found = cache.read(path)
     model.load_state_dict(cache.reuse(path, found) if path == _place(path.name) else found[0])
     vars(model)["_checkpoint"] = path if kept else None

@@ -1,38 +1,29 @@
-"""Run independent tasks that fill the cache: in this process, or on the workers of a Dask cluster.
+"""Run independent tasks that fill the cache: in this process, or on a Dask cluster."""
 
-Only a task's small description passes through Dask. Its tensors go into one file in the shared
-cache, each of them once. ``Client.scatter`` would need a worker from the start, and lose them when
-it dies. Plain submission would hold a copy for each task in the scheduler's memory.
-"""
-
-import hashlib
-import io
 import logging
 import os
 import pickle
 import socket
 import sys
+import tempfile
 import time
-import uuid
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
-import torch
-from safetensors import safe_open
 from tqdm import tqdm
 
 from oodlib._utils import cache
-from oodlib._utils.fingerprint import is_users
 
 Task = Callable[[], None]
 log = logging.getLogger(__name__)
 
 # Taken on import, so that it describes the code that this process runs.
-_CODE = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("[!.]*.py")))
-).hexdigest()
+_CODE = cache.key(
+    source=[path.read_text("utf-8") for path in sorted(Path(__file__).parents[1].rglob("[!.]*.py"))]
+)
 _RESUME = "Finished epochs are in the cache, so the same command resumes from them."
 _PAUSED = (
     "%d of %d workers are paused near Dask's memory limit, and start no training: %s. "
@@ -51,16 +42,18 @@ def run(tasks: Mapping[str, Task]) -> None:
         for task in tasks.values():
             task()
         return
-    inputs = cache.directory() / "cluster" / f"{uuid.uuid4().hex}.safetensors"
-    with _connect(address) as client:
-        try:
-            futures = {
-                client.submit(_call, packed, inputs, _CODE, pure=False): name
-                for name, packed in _pack(tasks, inputs).items()
-            }
-            _wait(client, futures, address)
-        finally:
-            inputs.unlink(missing_ok=True)
+    cache.directory().mkdir(parents=True, exist_ok=True)
+    with (
+        _connect(address) as client,
+        tempfile.TemporaryDirectory(prefix="cluster-", dir=cache.directory()) as token,
+    ):
+        # One copy of the images serves every task. Unlike scattered data, it outlives a worker.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a large graph
+            grid = client.submit(bytes, _pack(tasks), pure=False)
+        futures = {
+            client.submit(_call, grid, name, Path(token), _CODE, pure=False): name for name in tasks
+        }
+        _wait(client, futures, address)
 
 
 def _connect(address: str) -> Any:
@@ -77,65 +70,42 @@ def _connect(address: str) -> Any:
         ) from error
 
 
-def _pack(tasks: Mapping[str, Task], inputs: Path) -> dict[str, bytes]:
-    """Pickle each task without its tensors, which are written to ``inputs`` under their digests.
-
-    The user's own code goes along. A worker may lack its module, or have imported an older one.
-    """
+def _pack(tasks: Mapping[str, Task]) -> bytes:
+    """Pickle the tasks with the user's own modules, which a worker may lack or have older."""
     import cloudpickle  # comes with Dask, and can send a class that a notebook defines
 
-    tensors: cache.Tensors = {}
-    sent = set()
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, type | FunctionType | ModuleType):
-                name = value.__name__ if isinstance(value, ModuleType) else value.__module__
-                if (module := sys.modules.get(name)) and is_users(module):
-                    cloudpickle.register_pickle_by_value(module)
-                    sent.add(module)
-            return super().reducer_override(value)
-
-        def persistent_id(self, value: object) -> str | None:
-            if type(value) is not torch.Tensor:  # a Parameter is pickled around a plain tensor
-                return None
-            if (name := cache.digest({"": value})) not in tensors:
-                tensors[name] = value.to("cpu", copy=True)  # safetensors refuses shared memory
-            return name
-
-    packed = {}
+    own = [module for module in list(sys.modules.values()) if _is_users(module)]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
     try:
-        for name, task in tasks.items():
-            Pickler(buffer := io.BytesIO()).dump(task)
-            packed[name] = buffer.getvalue()
+        return cloudpickle.dumps(tasks)
     finally:
-        for module in sent:
+        for module in {module.__name__: module for module in own}.values():
             cloudpickle.unregister_pickle_by_value(module)
-    cache.write(inputs, tensors)
-    return packed
 
 
-def _call(packed: bytes, inputs: Path, code: str) -> None:
-    """On a worker, put a task together again and call it. The cache may be mounted elsewhere."""
+def _is_users(module: ModuleType) -> bool:
+    file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+    if file.suffix != ".py" or {"site-packages", "dist-packages"} & set(file.parts):
+        return False
+    package = module.__name__.partition(".")[0]
+    return module.__name__ in sys.modules and package not in {"oodlib", *sys.stdlib_module_names}
+
+
+def _call(grid: bytes, name: str, token: Path, code: str) -> None:
+    """On a worker, call one task. ``token`` is in the cache, which may be mounted elsewhere."""
     worker = f"A worker on {socket.gethostname()}"
     if code != _CODE:
         raise RuntimeError(
             f"{worker} runs other oodlib code than this run, from {Path(__file__).parents[1]}. "
             "Start the workers again, from the same installation."
         )
-    if not (path := cache.directory() / inputs.parent.name / inputs.name).exists():
+    if not (cache.directory() / token.name).exists():
         raise FileNotFoundError(
-            f"{worker} does not share this run's cache, {inputs.parents[1]}. Its own is "
+            f"{worker} does not share this run's cache, {token.parent}. Its own is "
             f"{cache.directory()}. Give the run and the workers one folder as OODLIB_CACHE."
         )
-    with safe_open(path, "pt") as file:
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> torch.Tensor:
-                return file.get_tensor(name).clone()
-
-        task = Unpickler(io.BytesIO(packed)).load()
-    task()
+    pickle.loads(grid)[name]()
 
 
 def _wait(client: Any, futures: dict[Any, str], address: str) -> None:

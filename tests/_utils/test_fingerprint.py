@@ -1,88 +1,101 @@
 import functools
 import os
+import shutil
 import subprocess
 import sys
-import types
+from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from torch import nn
 
+import oodlib
+from oodlib import models, training
 from oodlib._utils.fingerprint import fingerprint
 
 
-def made(source):
-    helper = types.ModuleType("helper")
-    names = {"__name__": "__main__", "helper": helper, "np": np, "nn": nn, "torch": torch}
-    exec(source, names | {"functools": functools, "out": (out := [])})
-    return out[0]
+def with_buffer(x):
+    module = nn.ReLU()
+    module.register_buffer("b", torch.tensor(x), persistent=False)
+    return module
 
 
 @pytest.mark.parametrize(
-    "source",
+    "make",
     [
-        "out.append(lambda x: X * x)",
-        "out.append(lambda x, k=X: k * x)",
-        "k = [{'a': X}]\nout.append(lambda: [k for _ in 'a'])",
-        "def g(): return X\ndef f(): return g() + f()\nout.append(f)",
-        "out.append((lambda k: lambda: k)(np.full(5000, X)))",
-        "out.append(functools.partial(max, torch.tensor(X)))",
-        "@functools.cache\ndef g(): return X\nout.append(lambda: g())",
-        "@torch.no_grad()\ndef f(): return X\nout.append(f)",
-        "helper.g = lambda: X\nout.append(lambda: helper.g())",
-        "class A:\n k = X\nclass B(A): pass\nout.append(B())",
-        "class A:\n @property\n def k(self): return X\nout.append(A())",
-        "class A:\n __call__ = staticmethod(lambda: X)\nout.append(A())",
-        "class A:\n def f(self): return self.k\na = A()\na.k = X\nout.append(a.f)",
-        "m = nn.ReLU()\nm.forward = lambda x: X * x\nout.append(m)",
-        "m = nn.ReLU()\nm.register_buffer('b', torch.tensor(X), persistent=False)\nout.append(m)",
-        "m = nn.ReLU()\nm._forward_hooks[0] = lambda *_: X\nout.append(m)",
-        "out.append(nn.LeakyReLU(X))",
+        lambda x: [{"a": x}],
+        lambda x: np.full(5000, x),
+        lambda x: functools.partial(max, torch.tensor(x)),
+        lambda x: training.LogitNorm(x),
+        lambda x: models.create("tiny", 2, seed=x),
+        nn.LeakyReLU,
+        with_buffer,
     ],
 )
-def test_it_changes_with_what_decides_the_result_and_with_nothing_else(source):
-    one, again, two = (fingerprint(made(source.replace("X", x))) for x in "112")
+def test_it_changes_with_what_decides_the_result_and_with_nothing_else(make):
+    one, again, two = (fingerprint(make(x)) for x in (1, 1, 2))
     assert None not in (one, two)
     assert one == again != two
 
 
-def test_a_patched_library_class_counts(monkeypatch):
-    before = fingerprint(nn.ReLU())
-    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x)
-    assert fingerprint(nn.ReLU()) != before
-
-
-def test_neither_the_mode_nor_a_comment_counts():
+def test_the_mode_does_not_count():
     assert fingerprint(nn.ReLU().train()) == fingerprint(nn.ReLU().eval())
-    assert fingerprint(made("\n# a note\nout.append(lambda: 1)")) == fingerprint(
-        made("out.append(lambda: 1)")
-    )
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "out.append(x for x in 'a')",
-        "out.append(lambda: torch.load('weights'))",
-        "def f():\n import my_helper\nout.append(f)",
-        "out.append([helper])",
-        "out.append(lambda: getattr(helper, 'k', 1))",
-        "out.append(lambda: helper.__dict__['k'])",
-        "def g(module): return module.k\nout.append(lambda: g(helper))",
-        "helper.inner = type(helper)('inner')\nout.append(lambda: vars(helper.inner))",
+        "found = lambda x: x",
+        "@functools.cache\ndef found(): pass",
+        "@torch.no_grad()\ndef found(): pass",
+        "class Mine(nn.ReLU): pass\nfound = nn.Sequential(Mine())",
+        "found = nn.ReLU()\nfound.forward = lambda x: x",
+        "found = nn.ReLU()\nfound.register_forward_hook(lambda *_: 0)",
+        "found = functools.partial(lambda x: x, 1)",
+        "found = (x for x in 'a')",
+        "found = [torch]",
     ],
 )
-def test_what_cannot_be_known_has_none(source):
-    assert fingerprint(made(source)) is None
+def test_a_users_code_has_none(source):
+    cell = {"__name__": "__main__", "functools": functools, "nn": nn, "torch": torch}
+    exec(source, cell)
+    assert fingerprint(cell["found"]) is None
+
+
+def test_a_patched_class_has_none(monkeypatch):
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x)
+    assert fingerprint(nn.ReLU()) is None
+
+
+def test_a_timm_model_has_one():
+    assert fingerprint(timm.create_model("test_vit")) is not None
+
+
+PROGRAM = """
+import pathlib, sys
+from oodlib import models, training
+from oodlib._utils.fingerprint import fingerprint
+
+value = models.create("tiny", 2), training.LogitNorm(), {"a", "b"}
+print(fingerprint(value))
+with pathlib.Path("oodlib/detectors/rankings.py").open("a") as file:
+    file.write("EDITED = True")
+print(fingerprint(value))
+"""
 
 
 @pytest.mark.slow
-def test_another_process_agrees():
-    value = "fingerprint((extract, models.create('tiny', 2), training.LogitNorm(), {'a', 'b'}))"
-    imports = "from oodlib import extract, models, training\n"
-    imports += "from oodlib._utils.fingerprint import fingerprint\n"
-    exec(f"{imports}found = {value}", here := {})
-    command = [sys.executable, "-c", f"{imports}print({value})"]
-    there = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
-    assert there.strip() == here["found"]
+def test_it_holds_in_any_environment_until_the_library_is_edited(tmp_path):
+    """The other processes find every library through PYTHONPATH, as in layered environments."""
+    shutil.copytree(Path(oodlib.__file__).parent, tmp_path / "oodlib")
+    layers = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
+    command = [sys._base_executable, "-c", PROGRAM]
+    (before, during), (after, _) = (
+        subprocess.check_output(command, cwd=tmp_path, env=os.environ | layers, text=True).split()
+        for _ in range(2)
+    )
+    assert before == fingerprint((models.create("tiny", 2), training.LogitNorm(), {"a", "b"}))
+    assert during == "None"
+    assert after not in (before, "None")

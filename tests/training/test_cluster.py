@@ -188,7 +188,7 @@ def test_with_a_worker_killed_midway_the_results_equal_the_serial_ones(
     assert len(by_training) == len(serial)
     dead, alive = (str(worker.pid) for worker in sorted(workers, key=lambda w: w.is_alive()))
     assert [["1", dead], ["2", dead], ["3", alive], ["4", alive]] in by_training.values()
-    assert not any((cache.directory() / "cluster").iterdir())
+    assert not any(cache.directory().glob("cluster*"))
 
 
 def test_a_worker_with_another_cache_and_a_training_that_kills_every_worker(
@@ -266,20 +266,19 @@ def test_only_what_is_missing_is_trained(scheduler, job, tmp_path, monkeypatch):
     assert sorted(seeds) == [0, 0, 1, 1] and training.checkpoint(again[0]) == path
 
 
-def test_images_are_stored_once_and_never_sent(scheduler, job, digits, monkeypatch):
+def test_the_images_of_a_grid_are_sent_once(scheduler, job, digits, monkeypatch):
     scheduler.scale(1)
-    sent, stored, submit = [], [], Client.submit
+    sent, submit = [], Client.submit
 
-    def spy(client, call, packed, inputs, *rest, **options):
-        sent.append(len(packed))
-        stored[:] = [tensor for tensor in cache.read(inputs)[0].values() if tensor.dtype == byte]
-        return submit(client, call, packed, inputs, *rest, **options)
+    def spy(client, call, *arguments, **options):
+        sent.extend(len(argument) for argument in arguments if isinstance(argument, bytes))
+        return submit(client, call, *arguments, **options)
 
     monkeypatch.setattr(Client, "submit", spy)
-    data, byte = digits.train[:256], torch.uint8
-    training.train_all(replace(job, data=data[:], seed=seed) for seed in range(2))
-    assert len(sent) == 2 and max(sent) < data.images.numel() / 4
-    assert len(stored) == 1 and torch.equal(stored[0], data.images)
+    start = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 10))
+    data = digits.train
+    training.train_all(replace(job, start=start, data=data, seed=seed) for seed in range(3))
+    assert 1 < sum(sent) / data.images.untyped_storage().nbytes() < 2
 
 
 def test_a_notebooks_own_objective_travels_and_its_error_comes_back(scheduler, job):
@@ -291,7 +290,7 @@ def test_a_notebooks_own_objective_travels_and_its_error_comes_back(scheduler, j
     scheduler.scale(1)
     with pytest.raises(FloatingPointError, match="diverged while training on digits, seed 0"):
         training.train_all([replace(job, objective=Diverging())])
-    assert not any((cache.directory() / "cluster").iterdir())
+    assert not any(cache.directory().glob("cluster*"))
 
 
 MINE = """

@@ -34,6 +34,10 @@ def weights(model):
     return cache.digest(model.state_dict())
 
 
+def fine_tune(model, data, recipe, objective, seed):
+    return training.train_all([training.Job(model, data, recipe, objective, seed)])[0]
+
+
 def test_it_learns(classifier, digits):
     test = extract(classifier, digits.test)
     assert (test.logits.argmax(1) == test.labels).float().mean() > 0.9
@@ -43,15 +47,15 @@ def test_it_learns(classifier, digits):
 def test_a_killed_run_resumes_to_the_same_weights(few, saves, monkeypatch):
     whole = weights(training.train("tiny", few, RECIPE, 0))
     shutil.rmtree(cache.directory())
-    rate = Recipe.rate
+    losses, steps = loop._losses, itertools.count(1)
 
-    def killed_midway(self, progress):
-        if progress > 0.55:
+    def killed_midway(*arguments):
+        if next(steps) == 4:  # the second of the second epoch
             raise KeyboardInterrupt
-        return rate(self, progress)
+        return losses(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Recipe, "rate", killed_midway)
+        patch.setattr(loop, "_losses", killed_midway)
         training.train("tiny", few, RECIPE, 0)
     saves.clear()
     assert weights(training.train("tiny", few, RECIPE, 0)) == whole
@@ -75,7 +79,7 @@ def test_a_published_checkpoint_is_used_only_when_its_key_matches(few, saves, tm
 def test_fine_tuning_copies_the_model_and_is_keyed_on_its_objective(few, classifier, digits):
     before, once = weights(classifier), replace(RECIPE, epochs=1)
     objectives = [training.OutlierExposure(part) for part in (digits.test, digits.calibration)]
-    tuned = {weights(training.fine_tune(classifier, few, once, o, 0)) for o in objectives}
+    tuned = {weights(fine_tune(classifier, few, once, o, 0)) for o in objectives}
     assert len(tuned | {before}) == 3
     assert weights(classifier) == before
 
@@ -99,13 +103,12 @@ LOSS = "cross_entropy(model(batch.images), batch.labels)"
         f"sign = SIGN\ndef loss(model, batch):\n return sign * {LOSS}",
     ],
 )
-def test_an_edited_loss_trains_again_and_the_same_one_does_not(few, classifier, saves, source):
+def test_an_edited_loss_is_never_stale(few, classifier, source):
     once = replace(RECIPE, epochs=1)
     objectives = [objective_from(source.replace("SIGN", sign)) for sign in ("1", "-1", "1")]
-    up, down, again = (weights(training.fine_tune(classifier, few, once, o, 0)) for o in objectives)
+    up, down, again = (weights(fine_tune(classifier, few, once, o, 0)) for o in objectives)
     assert up == again != down
-    assert saves == [1, 1]
-    assert up == weights(training.fine_tune(classifier, few, once, training.CrossEntropy(), 0))
+    assert up == weights(fine_tune(classifier, few, once, training.CrossEntropy(), 0))
 
 
 def test_a_loss_that_reads_a_file_is_never_cached(few, classifier, tmp_path):
@@ -115,7 +118,7 @@ def test_a_loss_that_reads_a_file_is_never_cached(few, classifier, tmp_path):
     path, found = tmp_path / "sign", set()
     for sign in ("1", "-1"):
         path.write_text(sign)
-        found.add(weights(training.fine_tune(classifier, few, replace(RECIPE, epochs=1), loss, 0)))
+        found.add(weights(fine_tune(classifier, few, replace(RECIPE, epochs=1), loss, 0)))
     assert len(found) == 2
     assert not list(cache.directory().glob("checkpoints/*"))
 
@@ -142,7 +145,7 @@ def test_the_standard_profile_finds_its_published_checkpoint(with_real_data, mon
 @pytest.mark.parametrize("given", [None, 0.5, torch.ones(3, requires_grad=True), iter(())])
 def test_what_is_no_loss_is_named(few, classifier, given):
     with pytest.raises((TypeError, ValueError), match="objective"):
-        training.fine_tune(classifier, few, RECIPE, lambda model, batch: given, 0)
+        fine_tune(classifier, few, RECIPE, lambda model, batch: given, 0)
 
 
 @pytest.mark.parametrize("width", [3, 4, 6])
