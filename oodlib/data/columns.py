@@ -1,27 +1,28 @@
 """Open a file of embeddings as named columns. A column has one value a row, or one vector."""
 
-import csv
-import logging
 import re
 import zipfile
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet
+
+from oodlib._utils import spreadsheets
+from oodlib._utils.spreadsheets import Row
 
 #: NumPy or Arrow arrays, by name. Columns that have no names are numbered from "0".
 Columns = dict[str, Any]
 SUFFIXES = (".csv", ".tsv", ".npy", ".npz", ".parquet")
-_HEADER = "Any header must be the first line, and that line alone"
-_NUMBER = r"(?a)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
-#: A number, or a vector that starts with one.
-_NUMBERS = rf"{_NUMBER}|\[\s*[-+.\d][\s\S]*"
-log = logging.getLogger(__name__)
+_NUMBER = re.compile(r"(?a)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+#: A number with either decimal mark, or a vector that starts with one.
+_NUMERIC = re.compile(r"(?as)[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?|\[\s*[-+.\d].*")
 
 
 def holds_embeddings(path: str | Path) -> bool:
@@ -29,22 +30,21 @@ def holds_embeddings(path: str | Path) -> bool:
     return Path(path).suffix.lower() in SUFFIXES and not Path(path).expanduser().is_dir()
 
 
-def read(path: Path) -> Columns:
-    """Return a file's columns. Nothing is unpickled."""
+def read(path: Path, one_column: bool = False) -> Columns:
+    """Return a file's columns. Nothing is unpickled. ``one_column`` keeps spaces inside cells."""
     if not holds_embeddings(path):
         raise ValueError(f"{path} must be a file that ends in one of {', '.join(SUFFIXES)}.")
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path.absolute()}.")
-    opener = {".npy": _arrays, ".npz": _arrays, ".parquet": _parquet}.get(path.suffix.lower(), _csv)
-    try:
-        pairs = opener(path)
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
-    except (ValueError, OSError, EOFError, csv.Error, zipfile.BadZipFile) as error:
-        pickled = "It is no plain array, and pickles are not read. Save text as .astype(str)."
-        why = pickled if "pickle" in str(error) else error
-        hint = f". {_HEADER}." if "columns, got" in str(error) else ""
-        raise ValueError(f"Cannot read {path}: {str(why)[:200]}{hint}") from error
+    if path.suffix.lower() in (".csv", ".tsv"):
+        pairs = _text(path, ",;\t" if one_column else ",;\t ")
+    else:
+        try:
+            pairs = _parquet(path) if path.suffix.lower() == ".parquet" else _arrays(path)
+        except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+            pickled = "It is no plain array, and pickles are not read. Save text as .astype(str)."
+            why = pickled if "pickle" in str(error) else str(error)[:200]
+            raise ValueError(f"Cannot read {path}: {why}") from error
     if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
         raise ValueError(f"{path} has two columns named {twice[0]!r}.")
     if not any(len(column) for _, column in pairs):
@@ -77,13 +77,18 @@ def fault(column: Any) -> str:
     for row, cell in enumerate(np.asarray(column, dtype=object), 1):
         if isinstance(cell, np.ndarray | list) or str(cell).startswith("["):
             break
-        if cell is not None and not re.fullmatch(_NUMBER, str(cell)):
-            said = f"{str(cell)[:40]!r} in row {row}, which is no number"
-            if re.fullmatch(_NUMBER, str(cell).replace(",", ".")):
-                return f"{said} (decimals need a point)"
-            alone = row == 1 < len(column) and numbers(column[1:]) is not None
-            return f"{said}. {_HEADER}" if alone else said
+        if cell is not None and not _NUMBER.fullmatch(str(cell)):
+            return f"{str(cell)[:40]!r} in row {row}, which is no number"
     return "vectors that are missing, cut short, of unequal lengths or not of numbers"
+
+
+def holds_words(column: Any) -> bool:
+    """Whether a column is text, such as file names or remarks, and not numbers with a slip."""
+    if numbers(column) is not None:
+        return getattr(column, "null_count", 0) == len(column)
+    cells = [cell for cell in np.asarray(column, dtype=object).flat if cell is not None]
+    words = [c for c in cells if isinstance(c, str | bytes) and not _NUMERIC.fullmatch(str(c))]
+    return len(words) > len(cells) / 2
 
 
 def _is_text(column: Any) -> bool:
@@ -108,37 +113,63 @@ def _parquet(path: Path) -> list[tuple[str, Any]]:
     return [pair for pair in pairs if not re.fullmatch(r"__index_level_\d+__", pair[0])]  # pandas'
 
 
-def _csv(path: Path) -> list[tuple[str, Any]]:
-    with path.open(encoding="utf-8-sig") as file:
-        line = next((line for line in file if line.strip()), "")
-    cells = {mark: next(csv.reader([line], delimiter=mark), []) for mark in "\t;, "}
-    mark = next((mark for mark in cells if len(cells[mark]) > 1), ",")
-    places = list(map(str, range(len(cells[mark]))))
-    # Arrow refuses a row of another length, where pandas would fill it or shift it.
-    table = pyarrow.csv.read_csv(
-        path,
-        pyarrow.csv.ReadOptions(column_names=places, block_size=2**24),
-        pyarrow.csv.ParseOptions(
-            delimiter=mark,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-    )
-    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
-    filled = np.array([pc.not_equal(column, "").to_numpy() for column in columns])
-    rows = filled.any(0)  # a spreadsheet leaves empty rows and columns
-    if not rows.all():
-        log.warning("Passed over %d empty rows of %s. They are not counted.", (~rows).sum(), path)
-    columns = [
-        pc.if_else(some, column, None).filter(rows)
-        for column, some in zip(columns, filled, strict=True)
-        if some.any()
-    ]
-    first = [column[0].as_py() or f"Unnamed: {i}" for i, column in enumerate(columns)]
-    # A header has no numbers, unless they count the columns, as pandas' default names do.
-    counted = [cell for cell in first if re.fullmatch(_NUMBERS, cell.replace(",", "."))]
-    if counted in ([str(start + i) for i in range(len(counted))] for start in (0, 1)):
-        return [(name, column[1:]) for name, column in zip(first, columns, strict=True)]
-    log.warning("The first line of %s holds numbers, so it is read as a row, not a header.", path)
-    return list(zip(places, columns, strict=False))
+def _text(path: Path, delimiters: str) -> list[tuple[str, Any]]:
+    rows = spreadsheets.rows(path, delimiters)
+    if not (top := list(islice(rows, 30))):
+        return []
+    usual = median_low(_width(cells) for _, cells in top[len(top) // 2 :])
+    header = _take_header(top, usual)
+    width = _width(header) or usual
+    cells = _with_decimal_points(_cells(path, chain(top, rows), width))
+    pairs: list[tuple[str, Any]] = []
+    for place in range(width):
+        column = cells.take(np.arange(place, len(cells), width))
+        name = "".join(header[place : place + 1]).strip()
+        if name or column.null_count < len(column):  # a spreadsheet leaves empty columns
+            unnamed = f"Unnamed: {len(pairs)}" if header else str(len(pairs))
+            pairs.append((name or unnamed, pa.chunked_array([column])))
+    return pairs
+
+
+def _width(cells: list[str]) -> int:
+    return max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _take_header(top: list[Row], width: int) -> list[str]:
+    """Remove any titles and the header from the first rows, and return the header, if any."""
+    while top:
+        cells = [cell.strip() for cell in top[0][1]]
+        if comment := cells[0].partition(" ")[0] == "#":  # as NumPy writes a header
+            cells = cells[1:] if cells[0] == "#" else [cells[0].lstrip("# "), *cells[1:]]
+        found = [cell for cell in cells if _NUMERIC.fullmatch(cell)]
+        # A header has no numbers, unless they count the columns, as pandas' default names do.
+        names = found in ([str(start + i) for i in range(len(found))] for start in (0, 1))
+        title = _width(cells) <= width / 2 and not _NUMERIC.fullmatch("".join(cells[:1]))
+        if not (names or comment or title):
+            break
+        del top[0]
+        if names and (_width(cells) == width or (_width(cells) > width and not comment)):
+            return cells
+    return []
+
+
+def _cells(path: Path, rows: Iterator[Row], width: int) -> pa.Array:
+    """Return the cells of all rows in turn, with null for an empty one."""
+    parts = []
+    for line, cells in rows:
+        if len(cells) < width or any(map(str.strip, cells[width:])):
+            raise ValueError(f"Line {line} of {path} has {len(cells)} cells, and not {width}.")
+        parts.append(pa.array(cells[:width], pa.large_string()))
+    text = pc.utf8_trim_whitespace(pa.chunked_array(parts, pa.large_string()).combine_chunks())
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _with_decimal_points(cells: pa.Array) -> pa.Array:
+    """Commas are decimal marks if no number has a point, and some comma cannot part thousands."""
+
+    def some(pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(cells[:100_000], pattern)).as_py())
+
+    if some(r"^[-+]?\d*\.\d+$") or not some(r"^[-+]?(0,\d+|\d+,(\d\d?|\d{4,})([eE][-+]?\d+)?)$"):
+        return cells
+    return pc.replace_substring_regex(cells, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2")

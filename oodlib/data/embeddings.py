@@ -35,15 +35,21 @@ def read_embeddings(
     """Read a ``.npy``, ``.npz``, ``.csv``, ``.tsv`` or ``.parquet`` file with a row for each input.
 
     Columns, or the arrays of an ``.npz``, are given by name, by a pattern such as ``"emb_*"``, or
-    by a list of those. Columns with no names are numbered from 0.
+    by a list of those. Columns with no names are numbered from 0, and one such column alone is one
+    vector. The first full line of a text file is its header, unless it holds numbers other than
+    0, 1, 2... A cell may hold a vector, as ``[0.1, 0.2]``. A column with no name and no repeated
+    value is left out as an index.
 
     Args:
         path: The file.
         labels: The column of the classes, or a file that holds only them. By default, the column
             ``label`` or ``labels``, if there is one.
-        features: The features. By default they are all the other columns, and one that could be a
-            label or an id is an error.
+        features: The features. By default they are all the other columns of numbers, and one
+            that could be a label or an id is an error: it stands beside a vector or a run such as
+            f0, f1..., or holds whole numbers among fractions.
         logits: The classifier's logits. By default, the columns whose names start with ``logit``.
+            Names such as ``logit_cat`` say which class is which, if every label is among them.
+            Otherwise the labels number them from 0, or name them in sorted order.
         ignore: Columns to leave out.
         like: What was read from another file. This one is read with the same options, must have
             the same features, and gets the same numbers for its classes, or -1 for another class.
@@ -75,13 +81,15 @@ def read_embeddings(
     for name in _matching(table, inherited.get("ignore", ())):
         del table[name]
     if labels is not None and str(labels) not in table and columns.holds_embeddings(str(labels)):
-        answers = columns.read(Path(given.pop("labels")[0]).expanduser())
+        answers = columns.read(Path(given.pop("labels")[0]).expanduser(), one_column=True)
     else:
         answers = take("labels", "labels?")
     scores = _in_order(take("logits", "logit.*"), earlier.get("logit_columns"))
     chosen = take("features") or _only_features(path, table, unnamed, earlier.get("columns"))
     chosen = _in_order(chosen, earlier.get("columns"))
     matrix = _matrix(path, chosen)
+    if matrix.shape[1] == 1 and (unnamed if like is None else like.features.shape[1] > 1):
+        matrix = matrix.T  # one vector, saved as a column
     names = {"columns": _names(chosen), "logit_columns": _names(scores)}
     found = Activations(
         features=matrix,
@@ -182,14 +190,18 @@ def _only_features(
         if not pd.Series(np.asarray(table[name])).duplicated().any():
             log.warning("Passed over a column of %s with no name, as an index.", path)
             del table[name]
+    stem, count = Counter(map(_stem, table)).most_common(1)[0] if table else (None, 0)
+    run = [name for name in table if _stem(name) == stem] if stem is not None and count > 1 else []
+    for name in [name for name in table if unnamed or name not in run]:
+        if name not in (earlier or ()) and columns.holds_words(table[name]):
+            log.warning("Passed over the column %r of %s, which holds no features.", name, path)
+            del table[name]
     if not table:
         raise ValueError(f"{path} has no column of features.")
     if earlier and set(earlier) == set(table):
         return table
     values = {name: columns.numbers(column) for name, column in table.items()}
     vectors = [name for name, found in values.items() if found is not None and found.ndim > 1]
-    stem, count = Counter(map(_stem, table)).most_common(1)[0]
-    run = [name for name in table if _stem(name) == stem] if stem is not None and count > 1 else []
     whole = [k for k, v in values.items() if v is not None and (v == np.trunc(v + 0.0)).all()]
     for place, (name, found) in enumerate(values.items()):
         # Named features can hold any numbers. Without names, a label or an id comes at an end.
@@ -197,8 +209,8 @@ def _only_features(
         if name in vectors[:1] or trusted:
             continue
         if found is None:
-            why = f"has {columns.fault(table[name])}"
-        elif vectors or (run and name not in run):
+            raise ValueError(f"The column {name!r} of {path} has {columns.fault(table[name])}.")
+        if vectors or (run and name not in run):
             why = f"stands beside {vectors[0] if vectors else f'{run[0]} to {run[-1]}'}"
         elif name in whole and (found != found[0]).any() and _like_a_tag(name, found, whole, table):
             why = "holds only whole numbers"

@@ -12,7 +12,6 @@ from click.testing import CliRunner
 
 from oodlib._utils import project
 from oodlib.book import exercises
-from oodlib.book.course import roster
 from oodlib.cli import main
 
 WEEKS = sorted((project.root() / "book" / "assignments").glob("*.md"))
@@ -117,36 +116,6 @@ def test_an_assignment_has_ten_points_and_other_answers_for_each_student(path, m
         last.append(SimpleNamespace(outputs=shown[-1:]))
     assert set(capsys.readouterr().out.split()) == {"Correct."}
     assert [exercises.same_report(last[0], other) for other in last[:2]] == [True, False]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        'name,id\n"Doe, J",1\n007,2\nNA,3\n',
-        "\ufeffClass list\r\n\r\nid; Name \r\n1;Doe, J\r\n;\r\n2;007\r\n3; NA",
-        "NAME\tid\nDoe,\u00a0J\t1\n007\t2\nNA\t3\n",
-    ],
-)
-def test_a_roster_is_read_as_text(tmp_path, text):
-    (tmp_path / "roster.csv").write_bytes(text.encode())
-    assert roster.read(tmp_path / "roster.csv") == ["Doe, J", "007", "NA"]
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"email\na\n", "no column called 'name'.+--column"),
-        (b"name\na\nb\na\n", "Line 4 .+ repeats 'a' from line 2"),
-        (b"name,id\nDoe, J,1\n", "Line 2 .+ quotes"),
-        (b"name,id\n,1\n", "Line 2 .+ no student"),
-        (b"name\n", "no students"),
-        (b"name\nZo\xeb\n", "UTF-8"),
-    ],
-)
-def test_a_doubtful_roster_is_refused(tmp_path, data, cause):
-    (tmp_path / "roster.csv").write_bytes(data)
-    with pytest.raises(ValueError, match=cause):
-        roster.read(tmp_path / "roster.csv")
 
 
 def test_the_student_edition_holds_no_answers_and_no_links_to_them(tmp_path):

@@ -29,6 +29,15 @@ def csv(folder, text, name="a.csv"):
         ("a.csv", lambda p: VECTORS.assign(embedding=X.tolist()).to_csv(p, index=False)),
         ("a.parquet", lambda p: FRAME.set_axis([5, 3, 9, 1, 0, 7]).to_parquet(p)),
         ("a.parquet", lambda p: VECTORS.astype({"label": "category"}).to_parquet(p)),
+        ("a.csv", lambda p: FRAME.to_csv(p, sep=";", decimal=",", index=False)),
+        ("a.csv", lambda p: FRAME.to_csv(p, sep="\t", encoding="utf-16", index=False)),
+        ("a.csv", lambda p: p.write_text("sep=;\n" + FRAME.to_csv(sep=";", index=False))),
+        ("a.csv", lambda p: p.write_text("Run,7\n\nMy data,,\n" + FRAME.to_csv(index=False))),
+        ("a.csv", lambda p: p.write_text(FRAME.to_string(index=False, float_format="%.9g"))),
+        ("a.csv", lambda p: FRAME.assign(filename=list("abcdef")).to_csv(p, index=False)),
+        ("a.csv", lambda p: FRAME.assign(Remarks=["", "ok?", *[""] * 4]).to_csv(p, index=False)),
+        ("a.csv", lambda p: FRAME.assign(Remarks="").to_csv(p, index=False)),
+        ("a.parquet", lambda p: VECTORS.assign(filename=list("abcdef")).to_parquet(p)),
         ("a.npz", lambda p: np.savez(p, features=X.astype(float), labels=np.array(NAMES, "S"))),
     ],
 )
@@ -44,13 +53,12 @@ def test_every_format_gives_the_same_rows(name, save, tmp_path):
 
 
 @pytest.mark.parametrize("delimiter", [",", " "])
-def test_a_file_with_no_header_loses_no_row_and_says_so(delimiter, tmp_path, caplog):
+def test_a_file_with_no_header_loses_no_row(delimiter, tmp_path):
     np.savetxt(path := tmp_path / "a.csv", np.c_[X, [0, 1, 2] * 2], delimiter=delimiter)
     with pytest.raises(ValueError, match=r"column '11'.*only whole numbers"):
         read_embeddings(path)
     found = read_embeddings(path, labels="11")
     assert np.array_equal(found.features, X) and found.labels.tolist() == [0, 1, 2] * 2
-    assert "not a header" in caplog.text
     np.save(tmp_path / "b.npy", X)
     assert read_embeddings(tmp_path / "b.npy", like=found).ids.equal(found.ids)
 
@@ -58,12 +66,11 @@ def test_a_file_with_no_header_loses_no_row_and_says_so(delimiter, tmp_path, cap
 @pytest.mark.parametrize(
     ("text", "column"),
     [
-        ("f0,f1,species\n.1,.2,cat\n.3,.4,dog", "species"),
         ("f0,f1,weight\n.1,.2,.5\n.3,.4,.6", "weight"),
         ("width,height,kind\n.1,.2,1\n.3,.4,0", "kind"),
         ("n,width,height\n7,1,5\n8,3,2", "n"),
         ("width,height,target\n1,5,1\n3,2,0", "target"),
-        (",f0,f1\ncat,.1,.2\ncat,.3,.4", "Unnamed: 0"),
+        (",f0,f1\n5,.1,.2\n5,.3,.4", "Unnamed: 0"),
     ],
 )
 def test_a_column_that_may_be_a_label_or_an_id_is_asked_about(text, column, tmp_path):
@@ -80,14 +87,17 @@ def test_a_column_that_may_be_a_label_or_an_id_is_asked_about(text, column, tmp_
         ("f0,f1\n.1,.2\n.3,", {}, "'f1'.*missing or infinite value in row 2"),
         ("f0,f1\n.1,1e99", {}, "'f1'.*infinite value in row 1"),
         ("f0,f1\n.1,.2\n.3,n/a", {}, "'n/a' in row 2, which is no number"),
-        ("f0;f1\n0,1;0,2", {}, "decimals need a point"),
-        ("f0,f1\n.1,.2\n.3,.4,.5", {}, "Expected 2 columns, got 3"),
-        ("My data\nf0,f1\n.1,.2", {}, "header must be the first line"),
-        ("Results,\nf0,f1\n.1,.2", {}, "header must be the first line"),
+        ("w,h\n.1,.2\n.3,n/a", {}, "'n/a' in row 2, which is no number"),
+        ("f0;f1\n1,234;5,678", {}, "'1,234' in row 1, which is no number"),
+        ("f0;f1\n1,25;0.5", {}, "'1,25' in row 1, which is no number"),
+        ("f0,f1\n.1,.2\n.3,.4,.5\n.6,.7", {}, "Line 3 .* has 3 cells, and not 2"),
+        ("f0,f1\n.1,.2\n.3,.4,.5", {}, "Line 3 .* has 3 cells, and not 2"),
+        (".1\n.2,.3,.4\n.5,.6,.7", {}, "Line 1 .* has 1 cells, and not 3"),
+        ('f0,f1,label\n.1,.2,"cat\n.3,.4,dog', {}, "Line 2 .* quote that is not closed"),
         ("f0,f0\n.1,.2", {}, "two columns named 'f0'"),
         ("f0,f1\n", {}, "no rows"),
         (",,\n", {}, "no rows"),
-        ("", {}, "Cannot read"),
+        ("", {}, "no rows"),
         ("label\ncat", {}, "no column of features"),
         ("f0,f1,label\n.1,.2,cat\n.3,.4,", {}, "Row 2 .* has no label"),
         ("f0,f1\n.1,.2", {"labels": "kind"}, "no column 'kind'"),
@@ -182,9 +192,33 @@ def test_vectors_with_no_header_lose_no_row(tmp_path):
     assert found.features.tolist() == [[0.5, 1], [-2, 3]]
 
 
-def test_a_row_of_empty_cells_is_not_dropped_in_silence(tmp_path, caplog):
+def test_a_row_of_empty_cells_is_no_row(tmp_path):
     assert len(read_embeddings(csv(tmp_path, "f0,f1\n.1,.2\n,\n.3,.4"))) == 2
-    assert "Passed over 1 empty rows" in caplog.text
+
+
+@pytest.mark.parametrize("delimiter", [",", " ", "\t"])
+@pytest.mark.parametrize("header", ["{}", "Made in 2024, by a script\n{}", "my features"])
+def test_numpys_header_is_no_row(delimiter, header, tmp_path):
+    names = delimiter.join(FRAME.columns[:-1])
+    np.savetxt(path := tmp_path / "a.csv", X, delimiter=delimiter, header=header.format(names))
+    found = read_embeddings(path)
+    assert np.array_equal(found.features, X)
+    assert found.options["columns"] == (names.split(delimiter) if "{" in header else None)
+
+
+@pytest.mark.parametrize(("name", "save"), [("v.npy", np.save), ("v.csv", np.savetxt)])
+def test_one_vector_is_one_row(name, save, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    save(tmp_path / name, X[0])
+    for like in (None, read_embeddings(tmp_path / "x.npy")):
+        assert np.array_equal(read_embeddings(tmp_path / name, like=like).features, X[:1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_labels_keep_their_accents_and_spaces(encoding, tmp_path):
+    (labels := tmp_path / "y.csv").write_text("label\ncaf\xe9 noir\nth\xe9 vert\n", encoding)
+    found = read_embeddings(csv(tmp_path, "f0,f1\n.1,.2\n.3,.4"), labels=labels)
+    assert found.classes == ("caf\xe9 noir", "th\xe9 vert")
 
 
 def test_a_file_of_labels_is_told_to_have_a_header(tmp_path):

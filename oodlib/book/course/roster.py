@@ -1,25 +1,38 @@
-"""Read the names of a class."""
+"""Read the names of a class, from a plain list or from the export of a gradebook."""
 
-import csv
-import io
+import logging
+import re
 import unicodedata
 from pathlib import Path
 
+from oodlib._utils import spreadsheets
+from oodlib._utils.spreadsheets import Row
+
+#: The columns that make a name, also as Canvas and Moodle call them. The first found is used.
+_NAMES = (
+    ["name"],
+    ["student"],
+    ["student name"],
+    ["full name"],
+    ["first name", "last name"],
+    ["first name", "surname"],
+)
+#: How the rows start that gradebooks and spreadsheets put below the students.
+_FOOTER = re.compile(r"(?i)student, test|(grand )?(totals?|sum|count|average)( ?\d.*)?|.*:( .*)?")
+log = logging.getLogger(__name__)
+
 
 def read(path: Path, column: str = "name") -> list[str]:
-    """Return a CSV file's column as text. Empty rows, and any above the header, are skipped."""
-    try:
-        text = unicodedata.normalize("NFKC", path.read_bytes().decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    """Return a table's column as text. Any rows above its header are skipped."""
+    rows = list(spreadsheets.rows(path))
     wanted = _tidy(column).casefold()
-    for delimiter in ",;\t":
-        rows = _rows(text, delimiter)
-        for start, (_, row) in enumerate(rows):
-            if wanted in (header := [cell.casefold() for cell in row]):
-                if header.count(wanted) > 1:
-                    raise ValueError(f"{path} has two columns called {column!r}. Rename one.")
-                return _names(path, header, header.index(wanted), rows[start + 1 :])
+    for names in _NAMES if wanted == "name" else [[wanted]]:
+        for start, (_, cells) in enumerate(rows):
+            header = [_tidy(cell).casefold() for cell in cells]
+            if set(names) <= set(header):
+                if header.count(names[0]) > 1:
+                    raise ValueError(f"{path} has two columns called {names[0]!r}. Rename one.")
+                return _names(path, header, names, _students(path, rows[start + 1 :]))
     raise ValueError(
         f"{path} has no column called {column!r}. Add that header, or use --column to name the "
         "one that tells the students apart."
@@ -27,26 +40,37 @@ def read(path: Path, column: str = "name") -> list[str]:
 
 
 def _tidy(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
     visible = (c for c in text if c.isspace() or unicodedata.category(c) != "Cc")
     return " ".join("".join(visible).split())
 
 
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return [(reader.line_num, [*map(_tidy, row)]) for row in reader if "".join(row).strip()]
+def _students(path: Path, rows: list[Row]) -> list[Row]:
+    """Drop the footers, and the rest of Canvas's header, which ends with the points possible."""
+    firsts = [_tidy(next(filter(str.strip, cells))) for _, cells in rows]
+    start = firsts.index("Points Possible") + 1 if "Points Possible" in firsts else 0
+    end = len(rows)
+    while end > start and _FOOTER.fullmatch(firsts[end - 1]):
+        end -= 1
+        log.warning("Line %d of %s, %r, is no student.", rows[end][0], path, firsts[end])
+    return rows[start:end]
 
 
-def _names(path: Path, header: list[str], at: int, rows: list[tuple[int, list[str]]]) -> list[str]:
+def _names(path: Path, header: list[str], columns: list[str], rows: list[Row]) -> list[str]:
     lines: dict[str, int] = {}
-    for line, row in rows:
+    for line, cells in rows:
         where = f"Line {line} of {path}"
-        if len(row) < len(header) or any(row[len(header) :]):
+        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
             raise ValueError(
-                f"{where} has {len(row)} cells, and the header {len(header)}. Remove it if it is "
-                "no student, and put quotes around a name with a comma."
+                f"{where} has {len(cells)} cells, and the header {len(header)}. Remove it if it "
+                "is no student, and put quotes around a name with a comma."
             )
-        if not (name := row[at]) or name.casefold() == header[at]:
-            raise ValueError(f"{where} has no student in the column {header[at]!r}.")
+        written = " ".join(cells[header.index(column)] for column in columns)
+        if len(written.strip().splitlines()) > 1:
+            raise ValueError(f"{where} has a name of several lines. Is a quote not closed?")
+        name = _tidy(written)
+        if not any(map(str.isalnum, name)) or name.casefold() == " ".join(columns):
+            raise ValueError(f"{where} has no student in the column {columns[0]!r}.")
         if lines.setdefault(name, line) != line:
             raise ValueError(
                 f"{where} repeats {name!r} from line {lines[name]}. Remove one, or use --column "

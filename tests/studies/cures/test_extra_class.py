@@ -16,7 +16,7 @@ def test_the_extra_class_takes_the_outliers_and_leaves_the_rest(classifier, digi
     photos = load_ood("photos", digits)
     recipe = training.Recipe(epochs=1, batch_size=32, learning_rate=0.05, shift=1, flip=False)
     start, objective = with_extra_class(classifier), ExtraClass(photos.tuning)
-    model = training.fine_tune(start, digits.train[:800], recipe, objective, seed=0)
+    [model] = training.train_all([training.Job(start, digits.train[:800], recipe, objective, 0)])
     known, unknown = extract(model, digits.test[:100]), extract(model, photos.test[:100])
     assert (known.logits.argmax(1) == known.labels).double().mean() > 0.9
     assert (unknown.logits.argmax(1) == 10).double().mean() > 0.7
