@@ -100,5 +100,6 @@ parts:
 
   - caption: Reference
     chapters:
+      - file: paper_cost
       - file: glossary
       - file: bibliography

@@ -16,7 +16,10 @@ def with_seeds(value: float, low: float, high: float, seeds: Any) -> tuple[float
 
     ``seeds`` has the figure on each seed, and one seed widens nothing. Their margin is Student's,
     and the two margins add in squares. It is taken at 97%, because AUROCs over seeds are skewed: at
-    95%, three seeds that lie far apart cover the truth only 92% of the time.
+    95%, three seeds that lie far apart cover the truth only 92% of the time. At 97% it is 94.7%
+    to 99.4% over five kinds of simulated study, three of which chose that level
+    (``pytest -s tests/experiment/test_coverage.py``). No interval from three seeds can allow for a
+    rare failure of training that none of them met.
     """
     figures = np.asarray(seeds, dtype=np.float64)
     if (count := len(figures)) < 2:

@@ -2,6 +2,9 @@
 
 A subset is the first images of each class by SHA-256: of the raw pixels for a set that ships as
 arrays, and of the file name for photographs. So everyone gets the same subset, in any file order.
+Photographs that are resized are all stored as WebP, so that no codec tells the sets apart. A
+downloaded ``imagenette`` is resized from another copy than the published run's, so its figures can
+differ slightly.
 """
 
 import hashlib

@@ -70,6 +70,15 @@ def load(name: str, split: str, size: int) -> ImageSet:
 
     ``split`` is ``"train"``, ``"test"`` or ``"ood"``. The last is the test split of a stored
     set, and every image of a folder or a bundled set. Images without a label form one class.
+
+    In a folder, hidden files and copies are passed over, links are followed, and transparent parts
+    become white. Subfolders are splits if their names differ only in a word such as "train", so
+    "bullet train" is a class. One image in two classes of an ID set is an error.
+
+    A stored set is ``<name>/train.parquet`` and ``<name>/test.parquet`` under ``OODLIB_DATA``, in
+    the Hugging Face image layout: a column ``image`` (a struct of encoded ``bytes`` and a ``path``)
+    and an integer column ``label``, in which an OOD set may have -1 for no class. The class names
+    are JSON in the schema's metadata, under ``huggingface``, at ``info.features.label.names``.
     """
     check_name("split", split, ["train", "test", "ood"])
     if columns.holds_embeddings(name):
