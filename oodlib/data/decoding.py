@@ -1,43 +1,57 @@
 """The one reader of encoded images, for folders, tables and the guard."""
 
 import logging
-import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import BinaryIO
 
+import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps
 
-MAX_PIXELS = 80_000_000
+#: A little under what Pillow itself refuses.
+MAX_PIXELS = 175_000_000
 log = logging.getLogger(__name__)
+pillow_heif.register_heif_opener()
 
 
 def decode(opener: Callable[[], BinaryIO], name: str) -> Image.Image:
-    """Read an image upright and on white: as grey if it is stored as plain grey, else as RGB.
+    """Read the first of a file's :func:`pages`."""
+    with closing(pages(opener, name)) as every:
+        return next(every)
+
+
+def pages(
+    opener: Callable[[], BinaryIO], name: str, side: int | None = None
+) -> Generator[Image.Image, None, None]:
+    """Read each page of a TIFF, or the one image of any other file, as :func:`plain` leaves it.
+
+    With ``side``, a JPEG is shrunk while it is decoded, to no less than that many pixels a side.
 
     Raises:
         ValueError: With ``name`` and the cause, whatever is wrong with the image.
     """
-    start = b""
-    try:
-        with opener() as file:
-            start = file.read(32)
+    with _naming(name), opener() as file:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file)
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            if image.mode[0] in "IF":  # Pillow would clip these to white
-                raise ValueError("it has more than 8 bits a channel")
-            image.load()
-            _turn_upright(image, name)
-        if _is_opaque_rgb_or_grey(image):
-            return image
-        white = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    except Exception as error:  # Pillow's decoders share no narrower base
-        cause = str(error) or type(error).__name__
-        if isinstance(error, Image.UnidentifiedImageError):
-            heic = re.search(b"(?s)ftyp.*hei[cx]", start) or re.search(r"(?i)\.hei[cf]$", name)
-            cause = "it is in HEIC. Convert it to JPEG" if heic else "it is damaged, or no image"
-        raise ValueError(f"Cannot read the image {name}: {cause}") from error
+        if side and image.format in ("JPEG", "MPO"):
+            _check_size(image)
+            image.draft(None, (side, side))
+        yield _plain(image, name)
+        for page in range(1, getattr(image, "n_frames", 1) if image.format == "TIFF" else 1):
+            image.seek(page)
+            yield _plain(image, name)
+
+
+def plain(image: Image.Image, name: str) -> Image.Image:
+    """Return a copy that is upright and on white, in 8 bits: grey if it was so, else RGB.
+
+    Grey of more bits is scaled from the fewest of 8, 12 and 16 that hold its brightest pixel,
+    since cameras and scanners put any of those in a 16-bit file.
+    """
+    with _naming(name):
+        return _plain(image, name)
 
 
 def is_plain(image: Image.Image) -> bool:
@@ -47,6 +61,31 @@ def is_plain(image: Image.Image) -> bool:
     except Exception:  # as for the decoders
         return False
     return upright and _is_opaque_rgb_or_grey(image)
+
+
+def _plain(stored: Image.Image, name: str) -> Image.Image:
+    _check_size(stored)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = stored.copy()
+    _turn_upright(image, name)
+    if image.mode[0] in "IF":  # Pillow would clip these to white
+        return _eight_bits(np.asarray(image))
+    if _is_opaque_rgb_or_grey(image):
+        return image
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def _check_size(image: Image.Image) -> None:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise ValueError(f"it has no pixels, or more than {MAX_PIXELS:,} pixels")
+
+
+def _eight_bits(grey: np.ndarray) -> Image.Image:
+    if grey.dtype.kind == "f" or grey.min() < 0 or grey.max() >= 2**16:
+        raise ValueError("its pixels are not whole numbers from 0 to 65,535, so white is unknown")
+    white = next(2**bits - 1 for bits in (8, 12, 16) if grey.max() < 2**bits)
+    return Image.fromarray((grey * np.float32(255 / white)).round().astype(np.uint8))
 
 
 def _is_opaque_rgb_or_grey(image: Image.Image) -> bool:
@@ -61,3 +100,14 @@ def _turn_upright(image: Image.Image, name: str) -> None:
         raise
     except Exception as error:
         log.warning("%s has malformed EXIF (%s). Check that it is upright.", name, error)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError as error:
+        raise ValueError(f"Cannot read the image {name}: it is damaged, or no image") from error
+    except Exception as error:  # Pillow's decoders share no narrower base
+        cause = str(error) or type(error).__name__
+        raise ValueError(f"Cannot read the image {name}: {cause}") from error

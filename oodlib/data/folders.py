@@ -12,7 +12,6 @@ from PIL import Image
 from oodlib.data.decoding import decode
 from oodlib.data.images import ImageSet, OneClassEach, hold_out_test, to_tensors
 
-#: HEIC is here so that such a photograph is named as unreadable, and not passed over.
 SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg"),
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),

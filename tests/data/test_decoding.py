@@ -42,7 +42,9 @@ def test_sound_pixels_are_read_whatever_their_exif(tmp_path, caplog):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("suffix", ["avif", "bmp", "gif", "jpg", "png", "ppm", "tiff", "webp"])
+@pytest.mark.parametrize(
+    "suffix", ["avif", "bmp", "gif", "heic", "jpg", "png", "ppm", "tiff", "webp"]
+)
 def test_any_damage_gives_an_image_or_names_the_file(tmp_path, suffix, monkeypatch):
     monkeypatch.setattr(decoding, "MAX_PIXELS", 10_000)
     PICTURE.save(path := tmp_path / f"a.{suffix}")
@@ -58,11 +60,42 @@ def test_any_damage_gives_an_image_or_names_the_file(tmp_path, suffix, monkeypat
     assert refusals > 5
 
 
-@pytest.mark.parametrize("name", ["photo.HEIC", "renamed.jpg"])
-def test_a_heic_photograph_is_told_to_convert(tmp_path, name):
-    (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(40))
-    with pytest.raises(ValueError, match=f"{name}: it is in HEIC. Convert it to JPEG"):
-        open_image(tmp_path / name)
+@pytest.mark.parametrize("suffix", ["heic", "tiff", "avif"])
+def test_a_photograph_taken_sideways_is_turned_once(tmp_path, suffix):
+    upright = PICTURE.resize((120, 90), Image.Resampling.BICUBIC)
+    tags = Image.Exif()
+    tags[0x0112] = 6
+    upright.rotate(90, expand=True).save(path := tmp_path / f"a.{suffix}", exif=tags.tobytes())
+    assert np.abs(np.array(open_image(path), int) - np.array(upright)).mean() < 8
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "pgm"])
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+def test_grey_in_sixteen_bits_is_read_as_in_eight(tmp_path, suffix, white):
+    grey = np.array(PICTURE.convert("L"))
+    deep = (grey * (white / 255)).round().astype(np.uint16)
+    Image.fromarray(deep).save(path := tmp_path / f"a.{suffix}")
+    assert np.array_equal(np.array(open_image(path))[..., 0], grey)
+
+
+def test_pixels_with_no_known_white_are_refused(tmp_path):
+    PICTURE.convert("F").save(tmp_path / "a.tiff")
+    with pytest.raises(ValueError, match=r"a\.tiff: .* white is unknown"):
+        open_image(tmp_path / "a.tiff")
+
+
+def test_every_page_of_a_tiff_is_read(tmp_path):
+    sheets = [PICTURE, PICTURE.rotate(90, expand=True), PICTURE.convert("L")]
+    PICTURE.save(path := tmp_path / "a.tiff", save_all=True, append_images=sheets[1:])
+    found = list(decoding.pages(lambda: path.open("rb"), "a"))
+    assert [page.tobytes() for page in found] == [sheet.tobytes() for sheet in sheets]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_phone_photograph_of_108_megapixels_is_read_small(tmp_path):
+    Image.new("L", (12000, 9000), 77).save(path := tmp_path / "a.jpg")
+    [page] = decoding.pages(lambda: path.open("rb"), "a", side=448)
+    assert page.size == (1500, 1125) and page.getextrema() == (77, 77)
 
 
 def test_an_oversized_image_is_refused(tmp_path, monkeypatch):

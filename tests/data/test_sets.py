@@ -117,8 +117,8 @@ def test_a_grey_table_keeps_the_ids_of_its_raw_pixels(stored):
 
 
 def test_an_image_of_a_table_that_cannot_be_read_is_named(stored):
-    table(stored, [(encoded(picture(0)), 0), (encoded(Image.new("I;16", (9, 9), 4000)), 1)])
-    with pytest.raises(ValueError, match=r"test\.parquet .* row 1: it has more than 8 bits"):
+    table(stored, [(encoded(picture(0)), 0), (encoded(Image.new("L", (9, 9)))[:20], 1)])
+    with pytest.raises(ValueError, match=r"test\.parquet .* row 1: "):
         load("odd", "ood", 8)
 
 

@@ -221,12 +221,12 @@ def test_what_cannot_be_read_is_named_and_the_rest_is_judged(home, tmp_path, mon
     (tmp_path / "cut.png").write_bytes((tmp_path / "fine.png").read_bytes()[:200])
     (tmp_path / "empty.jpg").touch()
     (tmp_path / "gone.jpg").symlink_to("nowhere")
-    Image.new("I;16", (9, 9), 40000).save(tmp_path / "deep.png")
+    Image.new("F", (9, 9), 0.5).save(tmp_path / "deep.tif")
     Image.new("1", (100, 100)).save(tmp_path / "huge.png")
     monkeypatch.setattr(decoding, "MAX_PIXELS", 9999)
     table, done = verdicts(home, tmp_path)
     assert done.exit_code == 1 and table.flagged.notna().sum() == 1 and len(table) == 6
-    for part in ("cut.png", "empty.jpg", "gone.jpg", "8 bits", "more than 9,999 pixels"):
+    for part in ("cut.png", "empty.jpg", "gone.jpg", "white is", "more than 9,999 pixels"):
         assert part in done.stderr
     assert "cut.png" in oodlib("check", home / "a.guard", tmp_path / "cut.png").stdout
 
