@@ -11,6 +11,7 @@ from oodlib._utils.tables import declaring
 from oodlib.activations import Activations
 from oodlib.data.embeddings import check_alike
 from oodlib.detectors import Detector, create, label, sharing
+from oodlib.detectors.base import numbered_alike
 from oodlib.detectors.copies import near_copies, shared_images
 from oodlib.score_table import ScoreTable, image_labels
 
@@ -31,7 +32,7 @@ def benchmark(
 ) -> pd.DataFrame:
     """Fit each detector on ``train``, and rank them by how well they tell ``test`` from OOD sets.
 
-    A detector that needs what these activations lack, such as logits, is left out and named.
+    A detector that refuses these activations, as for want of logits, is left out and named.
 
     Args:
         train: Activations of the ID images that the detectors learn from.
@@ -51,7 +52,7 @@ def benchmark(
     _check_sets(train, test, oods, calibration)
     chosen = _create(USUAL if detectors is None else detectors)
     board, left_out = ScoreTable(), {}
-    accuracy = _accuracy(test)
+    accuracy = _accuracy(numbered_alike(test, train))
     known_ids, *unknown_ids = _ids([test, *oods.values()])
     for name in list(chosen):
         detector = chosen.pop(name)  # so that only one fit is in memory
@@ -60,17 +61,15 @@ def benchmark(
             continue
         try:
             detector.fit(train, calibration)
+            known, *unknowns = map(detector.score, [test, *oods.values()])
         except ValueError as error:
-            if detectors is not None:
-                raise
             left_out[name] = str(error).rstrip(".")
             continue
-        known = detector.score(test)
-        for (ood, unknown), ids in zip(oods.items(), unknown_ids, strict=True):
-            images = np.r_[known_ids, ids], image_labels(test, unknown)
+        for ood, unknown, ids in zip(oods, unknowns, unknown_ids, strict=True):
+            images = np.r_[known_ids, ids], image_labels(test, oods[ood])
             labels: dict[str, Any] = {"id": "id", "ood": ood, "detector": name, "seed": 0}
             labels |= {"sees": detector.sees, "accuracy": accuracy}
-            board.add(known, detector.score(unknown), *images, **labels)
+            board.add(known, unknown, *images, **labels)
     reasons = "; ".join(
         f"{', '.join(name for name in left_out if left_out[name] == reason)} ({reason})"
         for reason in dict.fromkeys(left_out.values())

@@ -56,14 +56,36 @@ def test_the_default_runs_what_it_can_and_names_the_rest(capsys):
     assert table["accuracy"].isna().all()
 
 
-def test_a_chosen_detector_is_left_out_with_a_warning_but_a_bad_setting_is_an_error():
+def test_a_chosen_detector_is_left_out_with_a_warning():
     unlabelled = replace(TRAIN, labels=None)
     with pytest.warns(UserWarning, match=r"Left out: mahalanobis \(needs labels\)"):
         assert {*benchmark(unlabelled, TEST, OODS, ["msp", "mahalanobis"])["detector"]} == {"msp"}
     with pytest.raises(ValueError, match="No detector can run"):
         benchmark(unlabelled, TEST, OODS, ["mahalanobis"])
-    with pytest.raises(ValueError, match="k must be"):
-        benchmark(TRAIN, TEST, OODS, ["msp", {"knn": {"k": 0}}])
+
+
+@pytest.mark.parametrize(("name", "reason"), [("odin", "needs images"), ("knn(k=999)", "k must")])
+def test_a_detector_that_refuses_does_not_lose_the_table(name, reason):
+    with pytest.warns(UserWarning, match=reason):
+        table = benchmark(TRAIN, TEST, OODS, ["msp", name, "energy"])
+    assert {*table["detector"]} == {"msp", "energy"}
+    assert list(table.attrs["left_out"]) == [name]
+
+
+def test_labels_of_minus_and_plus_one_are_two_classes():
+    sets = [replace(a, logits=a.logits[:, :2])[a.labels < 2] for a in (TRAIN, TEST, HELD)]
+    signed = [replace(a, labels=2 * a.labels - 1) for a in sets]
+    oods = {"far": replace(OODS["far"], logits=OODS["far"].logits[:, :2])}
+    names = ["knn", "mahalanobis", "she", "temperature_scaling"]
+    found, expected = (benchmark(a, b, oods, names, held) for a, b, held in (signed, sets))
+    assert found.equals(expected)
+
+
+@pytest.mark.parametrize("labels", [TRAIN.features[:, :4] > 1, TRAIN.features[:, 0] - 1])
+def test_labels_that_are_no_classes_change_nothing(labels):
+    found = benchmark(replace(TRAIN, labels=labels), TEST, OODS, ["msp", "knn", "neco"])
+    expected = benchmark(TRAIN, TEST, OODS, ["msp", "knn", "neco"])
+    assert found["auroc"].equals(expected["auroc"])
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ class Detector:
                 standardise their scores use them. If absent, they hold out a fifth of ``train``.
                 Every detector refuses them if some are also in ``train``.
 
-        Rows with a negative label belong to no class, and are left out. If every label is
-        negative, the images count as unlabelled.
+        Labels of -1 and +1 are the classes 0 and 1. Otherwise a negative whole number means no
+        class, and its rows are left out. If all rows have one, the images count as unlabelled.
 
         Warns:
             DegenerateFitWarning: Once for each reason to doubt the fit. ``warnings_`` keeps them.
@@ -72,8 +72,8 @@ class Detector:
         self.widths_ = self._require(train, self.needs)
         if calibration is not None:
             self._check_disjoint(train, calibration)
-            calibration = _numbered_alike(calibration, train)
-        train = self._known(train, "training", "labels" in self.fit_needs)
+            calibration = numbered_alike(calibration, train)
+        train = self._known(numbered_alike(train, train), "training", "labels" in self.fit_needs)
         self.seen_ = torch.empty(0, dtype=torch.long)
         if self.calibrates and calibration is None:
             held = torch.randperm(len(train), generator=torch.Generator().manual_seed(0)) % 5 == 0
@@ -137,7 +137,9 @@ class Detector:
 
     def _known(self, images: Activations, role: str, needs_labels: bool) -> Activations:
         """Leave out the rows whose label is negative."""
-        if images.labels is None or not (unknown := images.labels < 0).any():
+        if images.labels is None or images.labels.is_floating_point():
+            return images
+        if not (unknown := images.labels < 0).any():
             return images
         if not unknown.all():
             self.warnings_.append(
@@ -183,8 +185,12 @@ class Detector:
             )
 
 
-def _numbered_alike(images: Activations, like: Activations) -> Activations:
-    """Number text labels as ``like`` does, with -1 for a class that it lacks."""
+def numbered_alike(images: Activations, like: Activations) -> Activations:
+    """Number the labels as the classes of ``like``, with -1 for a name that it lacks."""
+    if images.labels is None or like.labels is None:
+        return images
+    if not like.classes and like.labels.unique().tolist() == [-1, 1]:
+        return replace(images, labels=images.labels.clamp(min=0))
     if not (images.classes and like.classes) or images.classes == like.classes:
         return images
     known = {name: number for number, name in enumerate(like.classes)}
