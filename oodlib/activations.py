@@ -22,7 +22,7 @@ _ADVICE = {
     "features": "Pass features=..., or name their layer: extract(model, loader, features=...).",
     "logits": "A model with no head gives features only: choose a detector of features, such as "
     "'knn'. If it does return logits, say so: extract(model, loader, output='logits').",
-    "labels": "Give one class an input. Other labels, such as multi-hot rows, are not kept.",
+    "labels": "Give each input one class. Negative labels, fractions and multi-hot rows are none.",
     "images": "Use extract(model, loader, keep_images=True).",
     "model": "Use extract(model, loader, keep_images=True).",
 }
@@ -71,7 +71,7 @@ def _labels(values: Any) -> tuple[torch.Tensor | None, tuple[str, ...] | None]:
     if labels.is_floating_point() and labels.isnan().any():
         raise ValueError("Some labels are missing. Give every input one.")
     whole = not labels.is_floating_point() or labels.equal(labels.round())
-    return labels.long() if whole else labels, None
+    return labels.long() if whole else None, None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -84,7 +84,7 @@ class Activations:
         features: ``(n, D)``, what the classifier's linear head reads.
         logits: ``(n, C)``, what the head returns. One logit ``z`` becomes ``-z/2`` and ``z/2``.
         labels: ``(n,)`` true classes: numbers, text or one-hot rows. They are kept as numbers.
-            Labels that give no one class, such as multi-hot rows, become ``None``.
+            Labels that give no one class, such as multi-hot rows or fractions, become ``None``.
         classes: If the labels were text, their names in sorted order, which numbers them.
         blocks: For each block's name, in order of depth, its output pooled to ``(n, channels)``.
         block_energies: For each block, ``(n,)``: minus the logsumexp of its unpooled output.

@@ -52,8 +52,8 @@ class Detector:
                 standardise their scores use them. If absent, they hold out a fifth of ``train``.
                 Every detector refuses them if some are also in ``train``.
 
-        Labels of -1 and +1 are the classes 0 and 1. Otherwise a negative whole number means no
-        class, and its rows are left out. If all rows have one, the images count as unlabelled.
+        Labels of -1 and +1 are the classes 0 and 1. Otherwise a negative label means no class,
+        and its rows are left out. If all rows have one, the images count as unlabelled.
 
         Warns:
             DegenerateFitWarning: Once for each reason to doubt the fit. ``warnings_`` keeps them.
@@ -68,12 +68,12 @@ class Detector:
             delattr(self, name)
         self.warnings_: list[str] = []
         self._check_settings()
-        self._require(train, self.fit_needs)
         self.widths_ = self._require(train, self.needs)
         if calibration is not None:
             self._check_disjoint(train, calibration)
             calibration = numbered_alike(calibration, train)
-        train = self._known(numbered_alike(train, train), "training", "labels" in self.fit_needs)
+        train = _of_known_classes(numbered_alike(train, train))
+        self._require(train, self.fit_needs)
         self.seen_ = torch.empty(0, dtype=torch.long)
         if self.calibrates and calibration is None:
             held = torch.randperm(len(train), generator=torch.Generator().manual_seed(0)) % 5 == 0
@@ -82,7 +82,7 @@ class Detector:
         self._fit(train)
         if self.calibrates and calibration is not None:
             self._check_unseen(calibration)
-            calibration = self._known(calibration, "calibration", False)
+            calibration = _of_known_classes(calibration)
             self._record_ids(calibration)
             self._calibrate(calibration)
         self.settings_ = copy.deepcopy(self._settings())
@@ -135,25 +135,6 @@ class Detector:
             )
         return activations.require(names, type(self).__name__)
 
-    def _known(self, images: Activations, role: str, needs_labels: bool) -> Activations:
-        """Leave out the rows whose label is negative."""
-        if images.labels is None or images.labels.is_floating_point():
-            return images
-        if not (unknown := images.labels < 0).any():
-            return images
-        if not unknown.all():
-            self.warnings_.append(
-                f"{int(unknown.sum())} of the {len(images)} {role} images have a negative label, "
-                "so they are left out. If they are a class, number the classes from 0."
-            )
-            return images[~unknown]
-        if needs_labels:
-            raise ValueError(
-                f"{type(self).__name__} needs labels, but every {role} label is negative, which "
-                "means no class. Number the classes from 0."
-            )
-        return replace(images, labels=None)
-
     def _check_disjoint(self, train: Activations, calibration: Activations) -> None:
         self._require(calibration, ())
         if again := shared_images(train, calibration):
@@ -183,6 +164,13 @@ class Detector:
                 f"{name} was fitted on {again} of these images. That overlap flatters a detector: "
                 "use images that it has not seen."
             )
+
+
+def _of_known_classes(images: Activations) -> Activations:
+    """Leave out the rows whose label is negative or, if every label is, the labels."""
+    if images.labels is None or (known := images.labels >= 0).all():
+        return images
+    return images[known] if known.any() else replace(images, labels=None)
 
 
 def numbered_alike(images: Activations, like: Activations) -> Activations:

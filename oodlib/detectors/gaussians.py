@@ -57,7 +57,7 @@ def moment_about(
     centre: torch.Tensor, features: torch.Tensor, labels: torch.Tensor | None
 ) -> torch.Tensor:
     """Return the second moment about one point. The labels only let it share the classes' work."""
-    if labels is None or labels.is_floating_point() or not memo.active():
+    if labels is None or not memo.active():
         return second_moment(features, centre[None], torch.zeros(len(features), dtype=torch.long))
     means, shares, within = class_moments(features, labels, torch.Tensor.double)
     offsets = (means - centre) * shares.sqrt()[:, None]

@@ -147,22 +147,20 @@ def test_an_overflow_is_refused():
 @pytest.mark.parametrize("name", [name for name in detectors.names() if name != "odin"])
 def test_rows_with_a_negative_label_are_left_out(name):
     strangers = replace(draw(40, seed=2, change=lambda f: f.flip(1)), labels=torch.full([40], -1))
-    with pytest.warns(detectors.DegenerateFitWarning, match="40 of the 640 training images"):
-        fitted = detectors.create(name).fit(Activations.concatenate([strangers, HEALTHY]))
+    fitted = silent_fit(name, Activations.concatenate([strangers, HEALTHY]))
     test = draw(50, seed=1, change=lambda f: f.flip(1))
     torch.testing.assert_close(fitted.score(test), silent_fit(name, HEALTHY).score(test))
 
 
 def test_calibration_rows_follow_the_same_rule():
     held = replace(draw(50, seed=1), labels=torch.arange(50) - 10)
-    with pytest.warns(detectors.DegenerateFitWarning, match="10 of the 50 calibration images"):
-        assert len(detectors.create("layer_mahalanobis").fit(HEALTHY, held).held_out_) == 40
+    assert len(detectors.create("layer_mahalanobis").fit(HEALTHY, held).held_out_) == 40
 
 
 def test_images_whose_labels_are_all_negative_are_unlabelled():
     unlabelled = replace(HEALTHY, labels=torch.full([600], -1))
     assert len(silent_fit("knn", unlabelled).bank_) == 600
-    with pytest.raises(ValueError, match="every training label is negative"):
+    with pytest.raises(ValueError, match=r"needs labels.*Negative"):
         detectors.create("mahalanobis").fit(unlabelled)
 
 
