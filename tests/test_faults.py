@@ -29,7 +29,7 @@ from oodlib import cli, training
 from oodlib._utils import cache
 from oodlib.book import report
 from oodlib.data import official, parquet, sources
-from oodlib.experiment import trials
+from oodlib.experiment import protocol, trials
 from oodlib.experiment.recording import Run
 from oodlib.experiment.scoreboard import Scoreboard
 from oodlib.results import Results
@@ -104,7 +104,7 @@ def study(output, detectors=("msp", "odin"), fault=None, force=False):
         setattr(owner, name, call)
 
     counted(training.Recipe, "rate", "steps")
-    counted(trials, "extract", "extractions")
+    counted(protocol, "extract", "extractions")
     counted(torch.autograd, "grad", "nudges")
     counted(sources, "to_tensors", "decodings")
     torch.seed()  # a result may depend on no seed but the study's

@@ -15,13 +15,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from oodlib import models
 from oodlib._utils import hardware
 from oodlib.activations import Activations
-from oodlib.data import ImageSet, load_id, load_ood
+from oodlib.data import ImageSet
 from oodlib.detectors.probes import fit_probe
-from oodlib.experiment.trials import Trial, per_model
-from oodlib.models import pretrained
+from oodlib.experiment.protocol import Trial, per_model
+from oodlib.models import Pretrained
 from oodlib.models.wrapper import linear_head
 
 #: Of the ID training images. It is larger than usual, because these sets are small.
@@ -46,7 +45,7 @@ class NativeTrial(Trial):
 class BackboneTrial(Trial):
     """A backbone under a probe. Its activations are those of ``source``, with new logits."""
 
-    model: pretrained.Pretrained
+    model: Pretrained
     source: Trial
 
     def __post_init__(self) -> None:
@@ -55,51 +54,40 @@ class BackboneTrial(Trial):
 
     @cached_property
     def native(self) -> NativeTrial | None:
-        """The same trial under the native head, or ``None`` if the backbone has none.
+        """The same trial under the native head, or ``None`` if that is not ImageNet's.
 
         OOD sets that hold one of that head's classes are left out.
         """
-        if not isinstance(self.source.model.head, nn.Linear):
+        if getattr(self.source.model.head, "out_features", 0) != 1000:
             return None
         unseen = {k: v for k, v in self.ood_data.items() if max(imagenet_numbers(v.test)) < 0}
         return NativeTrial(self.id, self.seed, self.source.model, self.data, unseen)
 
     def activations(self, images: ImageSet) -> Activations:
         found = self.source.activations(images)
-        features = found.features
-        weight, bias = (tensor.detach().cpu() for tensor in self.model.head.parameters())
-        logits = nn.functional.linear(features, weight, bias)
-        return replace(
-            found, features=features, logits=logits, weight=weight, bias=bias, model=self.model
-        )
+        head = cast(nn.Linear, self.model.head)
+        weight, bias = head.weight.detach().cpu(), head.bias.detach().cpu()
+        logits = nn.functional.linear(found.features, weight, bias)
+        return replace(found, logits=logits, weight=weight, bias=bias, model=self.model)
 
 
 def backbone_trial(
     backbone: str, id_set: str, ood_sets: Sequence[str], image_size: int, model: Any = None
 ) -> Trial:
-    """Put a backbone through the protocol, under a probe for the classes of ``id_set``.
+    """Return the trial of a backbone on one ID set."""
+    from oodlib.experiment.trials import Setup
 
-    Images are loaded at ``image_size``, and the backbone's preprocessing takes them from there.
-    Nothing here is random, so there is one trial, with seed 0. A study's parameter ``model``, if it
-    is set, takes the backbone's place, and keeps its own head if that is for these classes.
-    """
-    if model is not None:
-        from oodlib.experiment.own_model import model_trials  # which builds on this module
-
-        return model_trials(model, {id_set: ood_sets}, image_size, share=CALIBRATION_SHARE)[0]
-    network = models.load(backbone).to(hardware.device())
-    data = _shared(load_id(id_set, image_size, CALIBRATION_SHARE))
-    oods = {name: _shared(load_ood(name, data)) for name in ood_sets}
-    return under_probe(Trial(id_set, 0, network, data, oods))
+    setup = Setup(image_size=image_size, model=model, backbone=backbone)
+    return next(setup.trials({id_set: ood_sets}))
 
 
 def under_probe(source: Trial) -> BackboneTrial:
-    """Give a trial's :class:`~oodlib.models.pretrained.Pretrained` model a head for the ID set."""
-    train, model = source.data.train, cast(pretrained.Pretrained, source.model)
+    """Give a trial's :class:`~oodlib.models.Pretrained` model a head for the ID set."""
+    train, model = source.data.train, cast(Pretrained, source.model)
     if missing := sorted(set(range(len(train.classes))) - set(train.labels.tolist())):
         raise ValueError(f"{source.id!r} has no training image of {train.classes[missing[0]]!r}.")
     weight, bias = fit_probe(source.train.features, source.train.labels)
-    probed = model.with_head(linear_head(weight, bias)).to(hardware.device())
+    probed = hardware.place(model.with_head(linear_head(weight, bias)))
     parts = source.data, source.ood_data, source
     return BackboneTrial(source.id, source.seed, probed, *parts, about=source.about)
 
@@ -112,7 +100,7 @@ def imagenet_numbers(images: ImageSet) -> list[int]:
     return [numbers.get(name.partition(" ")[0], -1) for name in images.classes]
 
 
-def _shared(parts: Any) -> Any:
+def shared(parts: Any) -> Any:
     """Swap each part for an equal one that another trial holds, since these images are large."""
     held = (_IN_MEMORY.setdefault((s.name, s.classes, s.digest), s) for s in vars(parts).values())
     return type(parts)(*held)

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from oodlib import models
-from oodlib._utils import cache, hardware
+from oodlib._utils import cache
 from oodlib.activations import Activations
-from oodlib.data import IDData, ImageSet, OODData, load, load_id, load_ood
+from oodlib.data import IDData, ImageSet, OODData, load
 from oodlib.data.sources import is_folder, locate
 from oodlib.experiment.backbones import under_probe
-from oodlib.experiment.trials import Trial, limit_tests
+from oodlib.experiment.protocol import Trial, limit_tests
 from oodlib.extraction import class_order, extract
 from oodlib.models import Pretrained
 from oodlib.models.spec import ModelSpec
@@ -29,42 +28,48 @@ def model_trials(
     image_size: int,
     test_images: int | None = None,
     seed: int = 0,
-    share: float = 0.1,
 ) -> list[Trial]:
-    """Return a trial of the ``model`` for each ID set. ``share`` is that of calibration images."""
-    spec = ModelSpec.parse(model)
-    network = models.load(model).to(hardware.device())
-    about = {"name": spec.name, "digest": cache.digest(network.state_dict())}
-    declared = _pixels_of(spec.trained_on or [], image_size)
-    general = [_UNDECLARED] if spec.trained_on is None else []
-    if spec.factory and not spec.weights:
-        general.append(f"model has no weights, so they are those that {spec.factory} starts with.")
+    """Return a trial of the ``model`` for each ID set."""
+    from oodlib.experiment.trials import Setup
 
-    plans = []
-    for name, ood_names in pairs.items():  # every leak is refused before any long work
-        data = load_id(name, image_size, share)
-        oods = {ood: load_ood(ood, data) for ood in ood_names}
-        if spec.classes:
-            data = IDData(*(images.select(spec.classes) for images in vars(data).values()))
-        sample = _try(spec, network, data.train)
-        probed = _needs_probe(spec, sample, data.train)
-        # A head for these very classes was most likely trained on the whole train split.
-        assumed = spec.trained_on is None and not probed
-        seen = _pixels_of([f"{name}:train"], image_size) if assumed else declared
-        was = "is taken to have been" if assumed else "was"
-        data, notes = _without_leaks(data, oods, seen, was)
-        if not sample.blocks:
-            notes.append(f"{spec.name} has no blocks to read. Name them in model's blocks.")
-        data, oods = limit_tests(data, oods, test_images)
-        trial = Trial(name, seed, network, data, oods, about=about | {"notes": notes + general})
-        plans.append((trial, probed))
+    setup = Setup(image_size=image_size, test_images=test_images, model=model)
+    return list(setup.trials(pairs, [seed]))
+
+
+def adapt(spec: ModelSpec, trials: Sequence[Trial], test_images: int | None) -> list[Trial]:
+    """Make fair trials of a trained network: on images that it has not seen, with a fit head."""
+    plans = [_plan(spec, trial, test_images) for trial in trials]  # refuses before any long work
     return [_with_head(spec, trial, probed) for trial, probed in plans]
+
+
+def _plan(spec: ModelSpec, trial: Trial, test_images: int | None) -> tuple[Trial, bool]:
+    """Return the trial with the parts that it may use, and whether it needs a new head."""
+    data, size = trial.data, trial.data.test.images.shape[-1]
+    if spec.classes:
+        data = IDData(*(images.select(spec.classes) for images in vars(data).values()))
+    sample = _try(spec, trial.model, data.train)
+    probed = _needs_probe(spec, sample, data.train)
+    sources, was = spec.trained_on or [], "was"
+    if spec.trained_on is None and not probed:
+        # A head for these very classes was most likely trained on the whole train split.
+        sources, was = [f"{trial.id}:train"], "is taken to have been"
+    data, notes = _without_leaks(data, trial.ood_data, _pixels_of(sources, size), was)
+    if not sample.blocks:
+        notes.append(f"{spec.name} has no blocks to read. Name them in model's blocks.")
+    if spec.trained_on is None:
+        notes.append(_UNDECLARED)
+    if spec.factory and not spec.weights:
+        notes.append(f"model has no weights, so they are those that {spec.factory} starts with.")
+    about = {"name": spec.name, "digest": cache.digest(trial.model.state_dict()), "notes": notes}
+    data, oods = limit_tests(data, trial.ood_data, test_images)
+    return replace(trial, data=data, ood_data=oods, about=about), probed
 
 
 def _with_head(spec: ModelSpec, trial: Trial, probed: bool) -> Trial:
     """Fit a probe, or check the network's own head, and note which."""
     if probed:
-        trial = under_probe(replace(trial, model=trial.model.with_head(torch.nn.Identity())))
+        body = cast(Pretrained, trial.model).with_head(torch.nn.Identity())
+        trial = under_probe(replace(trial, model=body))
     elif not spec.classes and (fault := class_order.fault(trial.train, trial.data.train.classes)):
         raise ValueError(
             f"{spec.name} on {trial.id}: {fault} Check its weights, mean, std and image size, and "
@@ -140,7 +145,7 @@ def _without_leaks(
     return IDData(train, calibration, test), notes
 
 
-def _try(spec: ModelSpec, network: Pretrained, images: ImageSet) -> Activations:
+def _try(spec: ModelSpec, network: torch.nn.Module, images: ImageSet) -> Activations:
     try:
         return extract(network, images[:8])
     except RuntimeError as error:

@@ -6,17 +6,21 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from oodlib import extract
+from oodlib import extract, models
 from oodlib.data import IDData, ImageSet, OODData
 from oodlib.detectors.probes import fit_probe
-from oodlib.experiment import trials
-from oodlib.experiment.backbones import NativeTrial, backbone_trial
+from oodlib.experiment import Setup, protocol
+from oodlib.experiment.backbones import NativeTrial
 from oodlib.models import pretrained
+
+
+def trial_of(backbone, **settings):
+    return next(Setup(image_size=8, backbone=backbone, **settings).trials({"digits": []}))
 
 
 @pytest.fixture(scope="module")
 def trial():
-    return backbone_trial("untrained_vit", "digits", [], 8)
+    return trial_of("untrained_vit")
 
 
 def test_the_probe_is_scikit_learns_logistic_regression():
@@ -38,7 +42,7 @@ def test_the_cached_logits_are_those_of_the_trials_model(trial):
 
 def test_both_heads_share_one_pass(trial, monkeypatch):
     features = trial.test.features
-    monkeypatch.setattr(trials, "extract", None)
+    monkeypatch.setattr(protocol, "extract", None)
     assert trial.native.test.logits.shape[1] == 1000
     assert torch.equal(trial.native.test.features, features)
 
@@ -63,15 +67,19 @@ def test_a_backbone_with_no_head_gets_a_probe(monkeypatch):
     usual = pretrained.BACKBONES["untrained_vit"]
     headless = replace(usual, settings=usual.settings | {"num_classes": 0, "depth": 1})
     monkeypatch.setitem(pretrained.BACKBONES, "headless", headless)
-    trial = backbone_trial("headless", "digits", [], 8)
+    trial = trial_of("headless")
     assert trial.native is None and trial.accuracy > 0.5
     assert trial.test.features.shape[1] == trial.model.body.num_features
 
 
 def test_another_body_is_refused(trial):
     with pytest.raises(ValueError, match="Only the head"):
-        replace(trial, model=pretrained.load("untrained_resnet"))
+        replace(trial, model=models.load("untrained_resnet"))
+
+
+def test_a_backbone_scores_as_many_images_as_the_setup_says(trial):
+    assert trial_of("untrained_vit", test_images=5).test.ids.equal(trial.test.ids[:5])
 
 
 def test_trials_hold_one_copy_of_the_images(trial):
-    assert backbone_trial("untrained_vit", "digits", [], 8).data.train is trial.data.train
+    assert trial_of("untrained_vit").data.train is trial.data.train

@@ -12,8 +12,7 @@ from PIL import Image
 from oodlib import Guard, detectors, extract, models, training
 from oodlib.book import report
 from oodlib.data import load, load_id
-from oodlib.experiment import own_model
-from oodlib.experiment.backbones import backbone_trial
+from oodlib.experiment import trials
 from oodlib.experiment.recording import Run
 from oodlib.experiment.trials import Setup
 from oodlib.results import Results
@@ -33,6 +32,10 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.fc(self.features(x))
+
+class Noisy(Net):
+    def features(self, x):
+        return nn.functional.dropout(super().features(x))
 """
 MINE = {"factory": "my_net:Net", "weights": "mine.pt", "mean": 0.2, "std": [0.5, 0.25, 0.5]}
 MINE |= {"blocks": ["c1", "c2"], "trained_on": "digits:train"}
@@ -155,7 +158,7 @@ def test_a_folder_whose_splits_overlap_is_refused_even_if_nothing_is_declared(
 def test_an_image_in_both_splits_of_a_public_set_is_left_out(net, digits, monkeypatch):
     data = load_id("digits", 16)
     data.test.images[:2] = data.train.images[:2]
-    monkeypatch.setattr(own_model, "load_id", lambda *_: data)
+    monkeypatch.setattr(trials, "load_id", lambda *_: data)
     trial = trial_of()
     assert trial.data.test.ids[0] == digits.test.ids[2] and "2 images in both" in notes(trial)
 
@@ -212,6 +215,7 @@ def test_weights_load_as_people_save_them(net, form):
         ({"std": [1, 1]}, "one for each of 3 channels"),
         ({"channels": 1, "std": 1}, "cannot read images of 16 px and 1 channels"),
         ({"trained_on": "digts:train"}, "Did you mean 'digits'"),
+        ({"factory": "my_net:Noisy"}, "rest of the batch or on chance"),
         ({"weights": None}, "agrees with only"),
     ],
 )
@@ -268,8 +272,8 @@ def test_irreducible_leaves_the_claims_that_need_training_untested(net):
 
 
 def test_a_timm_name_gives_the_backbones_trial():
-    ours = backbone_trial("untrained_vit", "digits", [], 8)
-    theirs = backbone_trial("unused", "digits", [], 8, model="untrained_vit")
+    [ours] = Setup(image_size=8, backbone="untrained_vit").trials({"digits": []})
+    [theirs] = Setup(image_size=8, backbone="unused", model="untrained_vit").trials({"digits": []})
     assert torch.equal(theirs.test.features, ours.test.features) and "leak" in notes(theirs)
     # A product's last bits depend on where its operands lie in memory.
     torch.testing.assert_close(theirs.test.logits, ours.test.logits, atol=1e-3, rtol=0)

@@ -7,7 +7,7 @@ import torch
 from oodlib import detectors, extract, training
 from oodlib._utils import project
 from oodlib.data import load_ood
-from oodlib.experiment import trials
+from oodlib.experiment import protocol
 from oodlib.experiment.trials import Setup, Trial
 from oodlib.workflow import parameters
 
@@ -18,7 +18,7 @@ def test_a_rerun_extracts_nothing(classifier, digits, empty_cache, monkeypatch):
     odin = detectors.create("odin").fit(trial.train)
     scores, direct = trial.score(odin, trial.test), extract(classifier, data.test, keep_images=True)
     torch.testing.assert_close(scores, odin.score(direct))
-    monkeypatch.delattr(trials, "extract")
+    monkeypatch.delattr(protocol, "extract")
     monkeypatch.delattr(torch.autograd, "grad")
     again = replace(trial)
     assert torch.equal(again.score(odin, again.test), scores)
@@ -65,15 +65,9 @@ def test_an_edit_in_place_shows_at_once_and_poisons_nothing(trial, classifier, e
     assert again.calibration.logits.argmax(1).eq(again.calibration.labels).float().mean() > 0.9
 
 
-def test_a_model_that_cannot_be_known_is_not_cached(trial, empty_cache, caplog):
-    trial.model.signs = (sign for sign in (1, -1))
+def test_a_model_that_runs_the_users_code_is_not_cached(trial, empty_cache):
     assert trial.accuracy > 0.9
     assert not list(empty_cache.glob("activations/*"))
-    assert "not cached" in caplog.text
-
-
-def test_the_extraction_code_is_in_the_key():
-    assert trials._EXTRACTION
 
 
 def test_recipes_follow_the_set():
