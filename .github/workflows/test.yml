@@ -21,6 +21,9 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install --yes bubblewrap
+      # Ubuntu 24.04 otherwise denies bubblewrap the user namespace that it needs.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test
         env:
           PIP_NO_CACHE_DIR: "1" # torch is several GB, and a runner's disk is small

@@ -18,6 +18,7 @@ from IPython.display import display
 from oodlib._utils import project
 from oodlib.results import Results
 
+NOT_ANSWERED = "Not answered yet."
 _NO_RETURN = "`{}` returned None. Did you forget `return`?"
 
 
@@ -40,7 +41,7 @@ def check() -> Iterator[None]:
         try:
             yield
         except NotImplementedError:
-            print("Not answered yet.")
+            print(NOT_ANSWERED)
         except WrongAnswer:
             raise
         except Exception as error:
@@ -98,6 +99,34 @@ def published_scores(study: str, **labels: Any) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
+def matches(found: Any, wanted: Any) -> bool:
+    """Say whether a value has the shape of another and, to five digits, its numbers."""
+    return _alike(found, wanted, _same_shape) and _alike(found, wanted, _same_values)
+
+
+def as_in_key(*values: Any, checksum: float | None) -> bool:
+    """In an assignment's visible test, say whether two or more numbers are those in the key.
+
+    Write ``checksum=None``. Each copy gets a weighted sum of its key's numbers there, which does
+    not give them away.
+    """
+    numbers = np.concatenate([np.ravel(value) for value in values])
+    terms = numbers * np.sqrt(np.arange(2, len(numbers) + 2))
+    if checksum is None:
+        display({"text/plain": f"{terms.sum():.7f}"}, raw=True, metadata={"checksum": True})
+        return True
+    return abs(terms.sum() - checksum) <= 2e-5 * (abs(terms).sum() + 0.1)
+
+
+def with_checksums(key: Any) -> str:
+    """Return the source of a key's executed cell, with the checksums that it showed."""
+    source = key.source
+    for output in key.get("outputs", []):
+        if output.get("metadata", {}).get("checksum"):
+            source = source.replace("checksum=None", f"checksum={output.data['text/plain']}", 1)
+    return source
+
+
 def report_values(*values: Any) -> None:
     """In an assignment's hidden test, show the values that must equal those in the key."""
     text = json.dumps([np.asarray(value).tolist() for value in values])
@@ -118,7 +147,7 @@ def same_report(cell: Any, key: Any) -> bool:
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         return False
-    return _alike(found, wanted, _same_shape) and _alike(found, wanted, _same_values)
+    return matches(found, wanted)
 
 
 def _alike(found: Any, wanted: Any, same: Callable[[np.ndarray, np.ndarray], bool]) -> bool:

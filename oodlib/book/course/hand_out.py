@@ -1,60 +1,68 @@
 """Make each student's key, which is the solved assignment with their own setting, and copy."""
 
 import copy
+import difflib
 import hashlib
 import itertools
 import random
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import jupytext
 import nbformat
 import papermill
 from nbformat import NotebookNode
-from nbgrader import preprocessors
 
-from oodlib._utils import atomic_folder, project
+from oodlib._utils import project, writing
 from oodlib._utils.names import check_name
+from oodlib.book import exercises
+from oodlib.book.course import grading
 from oodlib.workflow.kernels import LocalKernel
 
-_TO_COPY = (
-    preprocessors.ClearSolutions,
-    preprocessors.ClearHiddenTests,
-    preprocessors.ClearOutput,
-    preprocessors.LockCells,
-    preprocessors.ComputeChecksums,
-)
 
-
-def hand_out(assignment: str, names: list[str], folder: Path) -> Iterator[tuple[str, Path]]:
-    """Write the keys and copies that ``folder`` lacks, and yield each name with its copy."""
+def hand_out(
+    assignment: str,
+    names: list[str],
+    folder: Path,
+    renamed: Mapping[str, str],
+    tell: Callable[[str], None] = print,
+) -> None:
+    """Write the keys and copies that ``folder`` lacks. ``renamed`` maps old names to new ones."""
     master = _master(assignment)
     choices = master.metadata.pop("choices", {})
     settings = [dict(zip(choices, s, strict=True)) for s in itertools.product(*choices.values())]
     random.Random(0).shuffle(settings)
-    with atomic_folder.exclusive(folder, "course"):
-        known = keys(folder)
+    with writing.exclusive(folder, "course"):
+        known = {key.metadata.course.name: key for key in keys(folder).values()}
         if others := {key.metadata.course.assignment for key in known.values()} - {assignment}:
             raise FileExistsError(f"{folder} holds {min(others)}. Choose another folder with -o.")
-        for part in ("keys", "copies", "handed_in"):
-            (folder / part).mkdir(exist_ok=True)
+        for old, new in _corrections(list(known), names, renamed).items():
+            known[new] = known.pop(old)
+            _rename(folder, known[new], new)
+            tell(f"{old} is now {new}, and keeps their copy.")
+        tried = False
         for name in names:
-            code = hashlib.sha256(f"{assignment} {name}".encode()).hexdigest()[:8]
-            plain = "_".join(re.findall(r"\w+", name))[:40]
-            file = f"{assignment}-{plain}-{code}.ipynb"
-            if code not in known:
-                setting = settings[len(known) % len(settings)] | {"seed": int(code, 16) % 10**6}
-                known[code] = _solved(master, assignment, setting)
-                known[code].metadata.course = nbformat.from_dict(
+            if name not in known:
+                code, seed = _unused_code(f"{assignment} {name}", list(known.values()))
+                setting = settings[len(known) % len(settings)] | {"seed": seed}
+                known[name] = _solved(master, assignment, setting)
+                known[name].metadata.course = nbformat.from_dict(
                     {"assignment": assignment, "name": name, "code": code, "setting": setting}
                     | {"number": len(known)}
                 )
-                _add(folder / "keys" / file, known[code])
-            _add(folder / "copies" / file, student_copy(known[code]))
-            yield name, folder / "copies" / file
+                if not tried:
+                    _try_marking(known[name])
+                    tried = True
+            file = file_name(key := known[name])
+            for part, notebook in [("keys", key), ("copies", grading.student_copy(key))]:
+                if not (path := folder / part / file).exists():
+                    writing.write(path, nbformat.writes(notebook).encode(), "course")
+            tell(f"{name}: {file}")
+        (folder / "handed_in").mkdir(exist_ok=True)
 
 
 def keys(folder: Path) -> dict[str, NotebookNode]:
@@ -65,12 +73,64 @@ def keys(folder: Path) -> dict[str, NotebookNode]:
     return {key.metadata.course.code: key for key in found}
 
 
-def student_copy(key: NotebookNode) -> NotebookNode:
-    """Take the solutions, marking notes, hidden tests and outputs out of a key."""
-    notebook = copy.deepcopy(key)
-    for step in _TO_COPY:
-        notebook, _ = step().preprocess(notebook, {})
-    return notebook
+def file_name(key: NotebookNode, ending: str = "") -> str:
+    """Return the name of a student's key, copy and marked notebook."""
+    course = key.metadata.course
+    plain = "_".join(re.findall(r"\w+", course.name))[:40]
+    return f"{course.assignment}-{plain}-{course.code}{ending}.ipynb"
+
+
+def _corrections(known: list[str], names: list[str], renamed: Mapping[str, str]) -> dict[str, str]:
+    """Pair each name that has left the roster with its correction, or refuse if it may have one."""
+    gone = [name for name in known if name not in names]
+    come = [name for name in names if name not in known]
+    found = {old: new for old, new in renamed.items() if old in gone and new in come}
+    pairs = [*found.items(), *(pair for pair in itertools.product(gone, come) if _alike(*pair))]
+    for old, new in pairs:
+        if {pair for pair in pairs if old in pair or new in pair} == {(old, new)}:
+            found[old] = new
+    gone = [name for name in gone if name not in found]
+    come = [name for name in come if name not in found.values()]
+    if gone and come:
+        raise ValueError(
+            f"The roster has lost {gone} and gained {come}. For one student under two names, "
+            "pass --rename OLD NEW. Otherwise put the lost rows back."
+        )
+    return found
+
+
+def _alike(one: str, other: str) -> bool:
+    """Whether two names differ by a slip. Other digits, as in two addresses, are no slip."""
+    plain = [re.sub(r"[^\w ]", "", normalize("NFKD", name.casefold())) for name in (one, other)]
+    reordered = sorted(plain[0].split()) == sorted(plain[1].split())
+    close = reordered or difflib.SequenceMatcher(None, *plain).ratio() >= 0.85
+    return close and re.findall(r"\d", one) == re.findall(r"\d", other)
+
+
+def _rename(folder: Path, key: NotebookNode, name: str) -> None:
+    before = file_name(key)
+    key.metadata.course.name = name
+    for part in ("keys", "copies"):
+        if (folder / part / before).exists():
+            (folder / part / before).rename(folder / part / file_name(key))
+    with writing.atomic(folder / "keys" / file_name(key)) as scratch:
+        nbformat.write(key, scratch)
+
+
+def _unused_code(text: str, known: list[NotebookNode]) -> tuple[str, int]:
+    """Return a student's code and seed. No other student has the seed."""
+    code = hashlib.sha256(text.encode()).hexdigest()[:8]
+    seed = int(code, 16) % 10**6
+    taken = any(key.metadata.course.setting.seed == seed for key in known)
+    return _unused_code(code, known) if taken else (code, seed)
+
+
+def _try_marking(key: NotebookNode) -> None:
+    if notes := grading.grade(copy.deepcopy(key), key, None, None):
+        raise ValueError(f"The solutions fail when run again ({'; '.join(notes)}). Use `seed`.")
+    grading.grade(blank := grading.merged(key, grading.student_copy(key).cells), key, None, None)
+    if free := [question for question, earned in grading.points(blank).items() if earned]:
+        raise ValueError(f"A blank copy passes {', '.join(free)}. Test the answer there.")
 
 
 def _master(assignment: str) -> NotebookNode:
@@ -80,11 +140,20 @@ def _master(assignment: str) -> NotebookNode:
     check_name("assignment", assignment, found)
     master = jupytext.read(found[assignment], fmt="myst")
     master.metadata.pop("jupytext", None)
-    for cell in master.cells:
-        if "parameters" in cell.metadata.get("tags", []):  # which the student's own will replace
-            cell.source = "\n".join(
-                f"{n} = None" for n in [*master.metadata.get("choices", ()), "seed"]
-            )
+    names = [*master.metadata.get("choices", ()), "seed"]
+    tagged = [cell for cell in master.cells if "parameters" in cell.metadata.get("tags", [])]
+    code = [cell.source for cell in master.cells if cell.cell_type == "code" and cell not in tagged]
+    fixed = [n for n in names if re.search(rf"(?m)^{n} *=(?!.*\b{n}\b)", "\n".join(code))]
+    if fixed or not tagged:
+        raise ValueError(
+            f"{found[assignment]} would give everyone the same problem. Set "
+            f"{', '.join(fixed or names)} in a cell tagged `parameters`, and in no other."
+        )
+    ids = [cell.metadata.get("nbgrader", {}).get("grade_id") for cell in master.cells]
+    if twice := {name for name in ids if name and ids.count(name) > 1}:
+        raise ValueError(f"{found[assignment]} gives two cells the grade_id {min(twice)}.")
+    for cell in tagged:  # which the student's own will replace
+        cell.source = "\n".join(f"{name} = None" for name in names)
     return master
 
 
@@ -113,11 +182,5 @@ def _solved(master: NotebookNode, assignment: str, setting: dict[str, Any]) -> N
         usual = {"grade_id": f"{assignment}-{number}", "grade": "points" in given}
         usual |= {"solution": False, "locked": not given.get("solution"), "schema_version": 3}
         cell.metadata = nbformat.from_dict({"nbgrader": usual | given})
+        cell.source = exercises.with_checksums(cell)
     return key
-
-
-def _add(path: Path, notebook: NotebookNode) -> None:
-    """Write a whole notebook, unless something has its name."""
-    if not (path.exists() or path.is_symlink()):
-        nbformat.write(notebook, staged := path.with_name(".new"))
-        staged.replace(path)
