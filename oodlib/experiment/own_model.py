@@ -86,7 +86,7 @@ def _with_head(spec: ModelSpec, trial: Trial, probed: bool) -> Trial:
     return trial
 
 
-def _pixels_of(sources: Sequence[str], size: int) -> set[int]:
+def _pixels_of(sources: Sequence[str], size: int) -> set[str]:
     return {one for source in sources for images in _load(source, size) for one in _pixels(images)}
 
 
@@ -101,17 +101,17 @@ def _load(source: str, size: int) -> list[ImageSet]:
     return every
 
 
-def _pixels(images: ImageSet) -> list[int]:
+def _pixels(images: ImageSet) -> list[str]:
     """Digest each image as the network gets it, so that a copy in another file format matches."""
-    return [hash(image.tobytes()) for image in images.images.numpy()]
+    return [cache.digest({"pixels": image}) for image in images.images]
 
 
-def _among(images: ImageSet, seen: set[int]) -> torch.Tensor:
+def _among(images: ImageSet, seen: set[str]) -> torch.Tensor:
     return torch.tensor([digest in seen for digest in _pixels(images)], dtype=torch.bool)
 
 
 def _without_leaks(
-    data: IDData, oods: Mapping[str, OODData], seen: set[int], was: str
+    data: IDData, oods: Mapping[str, OODData], seen: set[str], was: str
 ) -> tuple[IDData, list[str]]:
     """Refuse scored images that the network was trained on, and calibrate on others."""
     train, calibration, test = data.train, data.calibration, data.test

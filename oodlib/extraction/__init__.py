@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from oodlib.activations import Activations
-from oodlib.extraction.batches import Buffer, Images, first_rows, unpack
+from oodlib.extraction.batches import Buffer, Images, first_rows, in_order, unpack
 from oodlib.extraction.hooks import hooked
 
 __all__ = ["extract"]
@@ -27,14 +27,25 @@ def extract(
 ) -> Activations:
     """Run a model over some inputs, and collect what the detectors need.
 
-    The model runs in evaluation mode on its own device, and is left as it was found. Threads may
-    share it.
+    The model runs in evaluation mode on its own device, uncompiled and with TF32 off, and is left
+    as it was found. Activations come back on the CPU. Half precision becomes float32, but keeps its
+    few digits, so more scores tie. Threads may share a model: their forward passes take turns, a
+    batch at a time, so for more throughput send larger batches or start more processes.
+
+    A softmax or a sigmoid at the end is looked through. One logit ``z`` becomes ``-z/2`` and
+    ``z/2``. The mean or sum of several linear heads is one head, on their inputs side by side. Of
+    a transformer's output, ``logits`` is read, else ``pooler_output``, else the mean of
+    ``last_hidden_state``. A model can set the defaults of ``blocks``, ``features`` and ``output``,
+    in the attributes ``oodlib_blocks``, ``oodlib_features`` and ``oodlib_output``.
 
     Args:
         model: A classifier, or an encoder with no head.
         loader: Batches of inputs, of ``(inputs, labels)`` or of dictionaries, or an ``ImageSet``.
+            A ``DataLoader`` is read whole and in order, whatever its ``shuffle`` and ``drop_last``.
+            A dictionary's labels are under ``labels``, ``label``, ``targets``, ``target`` or ``y``.
         blocks: Names of the modules to record, as in ``model.named_modules()``. By default, the
-            units that repeat in the model. Each is averaged over positions at once.
+            units that repeat in the model. Each is averaged over positions at once. A module must
+            run once in a pass, as ``module(x)``: no hook sees ``module.forward(x)``.
         features: Name of the module that gives the features. By default, they are the head's input.
         keep_images: Keep the inputs and the model too, as ODIN needs.
         output: What the model returns: ``"logits"`` or ``"features"``. By default, that is worked
@@ -51,7 +62,7 @@ def extract(
         # Small batches of large images save memory. Below 16, CPU convolutions take a slow path.
         batches: Iterable[Any] = loader.batches(128 if loader.images.shape[-1] <= 64 else 16)
     else:
-        batches = [loader] if isinstance(loader, Mapping) else loader
+        batches = [loader] if isinstance(loader, Mapping) else in_order(loader)
     buffers: dict[str, Buffer] = {}
     head: dict[str, Any] = {}
     labels = []

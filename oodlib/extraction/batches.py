@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 from torch import nn
+from torch.utils import data
 
 #: One tensor, or a model's keyword arguments.
 Inputs = torch.Tensor | dict[str, torch.Tensor]
@@ -26,6 +27,36 @@ class Images(Protocol):
     @property
     def ids(self) -> torch.Tensor: ...
     def batches(self, size: int) -> Iterator[Any]: ...
+
+
+def in_order(loader: Any) -> Any:
+    """Undo a ``DataLoader``'s ``shuffle`` and ``drop_last``, so that row i is of input i.
+
+    A loader with an iteration or a batch sampler of its own cannot be built again. It is returned
+    as it is, unless it drops inputs.
+    """
+    if not isinstance(loader, data.DataLoader):
+        return loader
+    batcher: Any = loader.batch_sampler
+    order = sampler = getattr(batcher, "sampler", loader.sampler)
+    if isinstance(sampler, data.SubsetRandomSampler):
+        order = sampler.indices
+    elif isinstance(sampler, data.RandomSampler) and len(sampler) == len(sampler.data_source):
+        order = range(len(sampler))
+    drops = getattr(batcher, "drop_last", False)
+    plain = batcher is None or type(batcher) is data.BatchSampler
+    plain &= type(loader).__iter__ is data.DataLoader.__iter__
+    if drops and not plain:
+        raise ValueError("This loader drops its last inputs. Give one with drop_last=False.")
+    if not plain or (order is sampler and not drops):
+        return loader
+    kept = "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"
+    return data.DataLoader(
+        loader.dataset,
+        None if batcher is None else batcher.batch_size,
+        sampler=None if isinstance(loader.dataset, data.IterableDataset) else order,
+        **{name: getattr(loader, name) for name in kept},
+    )
 
 
 def unpack(batch: Any, model: nn.Module | None = None) -> tuple[Any, Any]:
@@ -118,7 +149,7 @@ class Buffer:
     name: str
     dtype: torch.dtype
     shape: torch.Size
-    data: bytearray = field(default_factory=bytearray)
+    raw: bytearray = field(default_factory=bytearray)
     count: int = 0
 
     def add(self, rows: torch.Tensor) -> None:
@@ -128,12 +159,12 @@ class Buffer:
                 f"{tuple(self.shape)} and another of {rows.dtype} {tuple(rows.shape[1:])}."
             )
         flat = torch.empty(rows.numel(), dtype=self.dtype).copy_(rows.flatten())  # on the CPU
-        self.data += flat.view(torch.uint8).numpy().data
+        self.raw += flat.view(torch.uint8).numpy().data
         self.count += len(rows)
 
     def tensor(self) -> torch.Tensor:
-        if not self.data:
+        if not self.raw:
             return torch.empty(self.count, *self.shape, dtype=self.dtype)
-        whole = torch.frombuffer(self.data, dtype=self.dtype).view(self.count, *self.shape)
+        whole = torch.frombuffer(self.raw, dtype=self.dtype).view(self.count, *self.shape)
         # Small buffers land at any alignment, which can change the last bit of a product.
-        return whole.clone() if len(self.data) < 2**26 else whole
+        return whole.clone() if len(self.raw) < 2**26 else whole

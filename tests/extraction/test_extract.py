@@ -4,7 +4,7 @@ import timm
 import torch
 import torchvision
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from oodlib import Activations, detectors, extract, models
 from oodlib.extraction.hooks import hooked
@@ -27,6 +27,34 @@ def test_one_pass_gives_every_field(images):
     torch.testing.assert_close(found.block_energies["blocks.0"], -first.flatten(1).logsumexp(1))
     assert list(found.blocks) == ["blocks.0", "blocks.1", "blocks.2"]
     assert found.labels.tolist() == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"shuffle": True}, range(10)),
+        ({"drop_last": True}, range(10)),
+        ({"shuffle": True, "drop_last": True}, range(10)),
+        ({"sampler": SubsetRandomSampler([7, 1, 4, 2, 9]), "drop_last": True}, [7, 1, 4, 2, 9]),
+    ],
+)
+def test_a_loader_gives_each_input_once_and_in_order(options, rows, images):
+    loader = DataLoader(TensorDataset(images, torch.arange(10)), batch_size=4, **options)
+    found = extract(nn.Sequential(nn.Flatten(), nn.Linear(768, 3)), loader)
+    assert found.labels.tolist() == list(rows)
+    assert found.features.equal(images[list(rows)].flatten(1))
+
+
+def test_a_loader_with_its_own_iteration_keeps_it_but_may_drop_nothing(images):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
+    found = extract(model, Doubling(images, batch_size=4, shuffle=True))
+    torch.testing.assert_close(found.features.sum(0), 2 * images.flatten(1).sum(0))
+    with pytest.raises(ValueError, match="drop_last=False"):
+        extract(model, Doubling(images, batch_size=4, drop_last=True))
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -3,16 +3,13 @@
 import json
 import pickle
 
-import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
-from oodlib.guarding import files, storage
-from oodlib.models import pretrained
+from oodlib import extract, models
 
 CLASSES = ["a", "b", "c", "d", "e"]
 IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(1))
@@ -30,8 +27,8 @@ KINDS = {
         {"img_size": 240, "embed_dim": [6, 12], "depth": [[1, 1, 0]]},
         18,
     ),
-    "two normed heads": ("levit_128s", {"img_size": 32, "depth": [1, 1, 1]}, 384),
-    "two normed heads in one": ("repvit_m0_9", {"depth": [1, 1, 1, 1]}, 384),
+    "two normed heads": ("levit_128s", {"img_size": 32, "depth": [1, 1, 1]}, 2 * 384),
+    "two normed heads in one": ("repvit_m0_9", {"depth": [1, 1, 1, 1]}, 2 * 384),
     "norm outside the classifier": ("efficientvit_m0", {"depth": [1, 1, 1]}, 192),
     "convolution (BiT)": ("resnetv2_50x1_bit", {"channels": [256] * 4}, 256),
     "convolution (DLA)": ("dla46_c", {}, 256),
@@ -58,17 +55,18 @@ def saved(folder, architecture, settings, classes=CLASSES):
     return model, f"local-dir:{folder}"
 
 
+@pytest.mark.filterwarnings("ignore:.*blocks are left out")
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
 def test_the_trained_head_is_one_linear_layer_on_the_features(kind, tmp_path):
     *source, width = KINDS[kind]
     theirs, name = saved(tmp_path, *source)
-    ours = pickle.loads(pickle.dumps(pretrained.load(name)))
+    ours = pickle.loads(pickle.dumps(models.load(name)))
     features, logits = ours.features(IMAGES), theirs(ours.preprocessing(IMAGES))
     assert isinstance(ours.head, nn.Linear) and features.shape == (len(IMAGES), width)
     torch.testing.assert_close(ours.head(features), logits, rtol=1e-4, atol=1e-4)
-    weight, bias = files._own_head(ours, ["d", "a"])
-    torch.testing.assert_close(features @ weight.T + bias, logits[:, [3, 0]], rtol=1e-4, atol=1e-4)
+    found = extract(ours, [IMAGES])
+    assert found.features.equal(features) and found.weight.equal(ours.head.weight)
 
 
 def test_an_mlp_heads_features_are_its_hidden_layer(tmp_path, monkeypatch):
@@ -77,14 +75,14 @@ def test_an_mlp_heads_features_are_its_hidden_layer(tmp_path, monkeypatch):
         timm.models.metaformer, "_create_metaformer", lambda *a, **k: build(*a, **k | small)
     )
     theirs, name = saved(tmp_path, "convformer_s18", {})
-    ours = pretrained.load(name)
+    ours = models.load(name)
     assert torch.equal(ours.head.weight, theirs.head.fc.fc2.weight)
     torch.testing.assert_close(ours(IMAGES), theirs(ours.preprocessing(IMAGES)))
 
 
 def test_a_distilled_transformers_features_are_both_its_tokens(tmp_path):
     theirs, name = saved(tmp_path, DEIT, VIT)
-    ours = pretrained.load(name)
+    ours = models.load(name)
     tokens = theirs.forward_features(ours.preprocessing(IMAGES))
     torch.testing.assert_close(ours.features(IMAGES), tokens[:, :2].flatten(1))
 
@@ -92,47 +90,27 @@ def test_a_distilled_transformers_features_are_both_its_tokens(tmp_path):
 @pytest.mark.parametrize("kind", ["linear", "two tokens", "two normed heads in one"])
 def test_a_headless_model_gives_its_features(kind, tmp_path):
     theirs, name = saved(tmp_path, *KINDS[kind][:2], classes=[])
-    ours = pretrained.load(name)
+    ours = models.load(name)
     assert type(ours.head) is nn.Identity
     torch.testing.assert_close(ours.features(IMAGES), theirs(ours.preprocessing(IMAGES)))
 
 
 @pytest.mark.parametrize("width", [len(CLASSES), 10])
-def test_a_head_that_is_not_linear_is_refused(width, tmp_path, monkeypatch):
+def test_a_head_that_is_not_linear_keeps_its_logits_and_gets_no_weights(
+    width, tmp_path, monkeypatch
+):
     # VOLO adds the largest logit that any token gets. With as many features as classes, only the
     # values can tell.
     small = {"layers": [1] * 4, "embed_dims": [width] * 4, "num_heads": [1] * 4, "img_size": 32}
     build = timm.models.volo._create_volo
     monkeypatch.setattr(timm.models.volo, "_create_volo", lambda *a, **k: build(*a, **k | small))
-    with pytest.raises(ValueError, match="not a linear function of what its classifier reads"):
-        pretrained.load(saved(tmp_path, "volo_d1_224", {})[1])
+    theirs, name = saved(tmp_path, "volo_d1_224", {})
+    found = extract(ours := models.load(name), [IMAGES])
+    torch.testing.assert_close(found.logits, theirs(ours.preprocessing(IMAGES)))
+    assert ours.head is None and found.weight is None
 
 
-def test_a_model_that_gives_a_map_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="neither logits nor one vector of features"):
-        pretrained.load(saved(tmp_path, "test_resnet", {"global_pool": ""}, classes=[])[1])
-
-
-@pytest.mark.filterwarnings("ignore:The model agrees with")  # its weights are random
-def test_a_guard_opens_on_the_features_that_it_was_fitted_on(tmp_path, monkeypatch):
-    theirs, name = saved(tmp_path, DEIT, VIT)
-    photos, new, old = tmp_path / "photos", tmp_path / "new.guard", tmp_path / "old.guard"
-    for i, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (16, 8, 8, 3), np.uint8)):
-        (folder := photos / CLASSES[i % 2]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{i}.png")
-    fitted = {new: files.fit(photos, name, new, 0.2, None, "energy")}
-    with monkeypatch.context() as patch:  # as the first release fitted and stored it
-        patch.setattr(
-            pretrained, "load", lambda name, load=pretrained.load: load(name, legacy=True)
-        )
-        fitted[old] = files.fit(photos, name, old, 0.2, None, "energy")
-    state = storage.read(old)
-    del state["model"]["legacy"]
-    storage.write(old, state)
-
-    assert not fitted[new].new_head and fitted[old].new_head
-    for path, fit in fitted.items():
-        assert files.load(path).check(IMAGES).equals(fit.guard.check(IMAGES))
-    model = files.load(old).model
-    tokens = theirs.forward_features(model.preprocessing(IMAGES))
-    torch.testing.assert_close(model.features(IMAGES), tokens[:, :2].mean(1))
+def test_a_model_that_gives_a_map_has_its_average_as_features(tmp_path):
+    theirs, name = saved(tmp_path, "test_resnet", {"global_pool": ""}, classes=[])
+    found = extract(ours := models.load(name), [IMAGES])
+    torch.testing.assert_close(found.features, theirs(ours.preprocessing(IMAGES)).mean((2, 3)))
