@@ -39,13 +39,16 @@ def load(
         name: Any of these.
 
             - A backbone of the book, such as ``"dinov2_small"``, or any timm name.
-            - A published network, such as ``"resnet56_cifar10"``.
+            - A published network, such as ``"resnet56_cifar10"``. Its file comes from ``oodlib
+              download``, or from ``checkpoints`` under ``OODLIB_DATA``, and its SHA-256 is checked.
             - A Hub id of timm or transformers, such as ``"microsoft/resnet-50"``.
             - A folder that either of them saved, such as ``"./saved"``. Where ``a/b`` is on the
               disk, that is meant. The prefixes ``hf-hub:`` and ``local-dir:`` leave no doubt.
             - A checkpoint file that ``oodlib`` trained.
             - ``"tiny"`` or ``"small"``: our network before training, which needs ``classes``.
-            - A mapping, as the studies' parameter ``model`` takes.
+            - A mapping, as the studies' parameter ``model`` takes. Its ``weights`` may lie under
+              ``state_dict``, ``model_state_dict`` or ``model``, with the prefix of ``DataParallel``
+              or ``torch.compile``. A weight that is missing or left over is an error.
         classes: The classes of ``"tiny"`` or ``"small"``.
     """
     if (name in _UNTRAINED) != (classes is not None):
