@@ -1,4 +1,4 @@
-"""What the lab and the chapter both work out from the stored tables."""
+"""What the chapter on pairs reads from the stored tables."""
 
 import pandas as pd
 
@@ -25,9 +25,3 @@ def pairs_lost(comparisons: pd.DataFrame) -> pd.DataFrame:
     """Count, for each detector ``a``, the ``pairs`` on which some other detector beats it."""
     lost = (comparisons.outcome == "loss").groupby([comparisons[k] for k in ("a", "id", "ood")])
     return lost.any().groupby("a").sum().reset_index(name="pairs")
-
-
-def widest_wins(comparisons: pd.DataFrame) -> pd.DataFrame:
-    """Keep the widest win of each ``a`` over each ``b``, with the number of ``pairs`` so won."""
-    wins = comparisons[comparisons.outcome == "win"].groupby(["a", "b"], sort=False).difference
-    return comparisons.loc[wins.idxmax()].assign(pairs=wins.size().to_numpy())

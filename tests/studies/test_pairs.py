@@ -1,0 +1,56 @@
+import pandas as pd
+import pytest
+
+from oodlib.experiment import Scoreboard
+from oodlib.studies import pairs, pairs_figures
+
+GAMES = pd.DataFrame(
+    [
+        ("x", "near", "msp", "knn", -0.2, "loss"),
+        ("x", "near", "msp", "vim", -0.1, "loss"),
+        ("x", "near", "knn", "msp", 0.2, "win"),
+        ("x", "near", "vim", "msp", 0.1, "win"),
+        ("x", "far", "knn", "msp", 0.3, "win"),
+        ("x", "far", "vim", "msp", 0.4, "tie"),
+    ],
+    columns=["id", "ood", "a", "b", "difference", "outcome"],
+)
+
+
+def test_classifiers_are_averaged_over_seeds():
+    models = pd.DataFrame({"data": ["low", "low", "full"], "train_images": [20, 20, 200]})
+    models = models.assign(id="x", seed=[0, 1, 0], features=8, accuracy=[0.25, 0.75, 1])
+    found = pairs_figures.classifiers(models)[["data", "accuracy", "per_feature"]]
+    assert found.to_numpy().tolist() == [["low", 0.5, 2.5], ["full", 1, 25]]
+
+
+def test_each_pair_has_its_own_winner():
+    summary = pd.DataFrame({"ood": ["near", "near", "far", "far"], "auroc": [0.6, 0.5, 0.8, 0.9]})
+    found = pairs_figures.winners(summary.assign(id="x", detector=["msp", "knn"] * 2))
+    assert found[["ood", "detector"]].to_numpy().tolist() == [["near", "msp"], ["far", "knn"]]
+
+
+def test_two_defeats_on_one_pair_count_once():
+    assert dict(pairs_figures.pairs_lost(GAMES).to_numpy()) == {"msp": 1, "knn": 0, "vim": 0}
+
+
+def test_an_ood_set_is_judged_only_with_its_own_id_set():
+    board = Scoreboard()
+    for known in "ab":
+        for ood in "xy":
+            board.add([0, 1], [2, 3], range(4), id=known, ood=ood, detector="msp", seed=0)
+    found = pairs.on_pairs(board, {"a": ["x"], "b": ["y"]}).summary()
+    assert found[["id", "ood"]].to_numpy().tolist() == [["a", "x"], ["b", "y"]]
+    assert len(board) == 4
+
+
+def test_gaps_that_change_only_with_the_pair_have_no_seed_noise():
+    board = Scoreboard()
+    for seed in (0, 1):
+        for ood, winner in {"x": "msp", "y": "mahalanobis"}.items():
+            for name in ("msp", "mahalanobis"):
+                found = [2, 3] if name == winner else [0, 1]
+                board.add([0, 1], found, range(4), id="a", ood=ood, detector=name, seed=seed)
+    noise = pairs.seed_noise(board).iloc[0]
+    assert noise.seed_share == 0
+    assert noise.pair_sd == pytest.approx(0.25 * 2**0.5)
