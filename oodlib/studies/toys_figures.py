@@ -9,18 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import NullLocator
 
-from oodlib.plots.theme import (
-    BLACK,
-    BLUE,
-    GREEN,
-    GREY,
-    INDIGO,
-    OOD,
-    PALETTE,
-    set_name,
-    style,
-    title,
-)
+from oodlib.plots.theme import BLACK, BLUE, GREEN, GREY, INDIGO, OOD, style, title
 from oodlib.results import Results
 
 Tables = Mapping[str, pd.DataFrame] | Results
@@ -125,35 +114,13 @@ def score_fields(tables: Tables, toy: str) -> None:
     figure.supylabel("Feature y", size=9.5)
 
 
-def geometry_map(geometry: pd.DataFrame) -> None:
-    """Place toys (``kind == "toy"``) and real pairs by the AUROC of ``inward`` and ``aside``."""
-    _, ax = plt.subplots(figsize=(5.4, 5.4))
-    ax.plot([50, 100], [50, 100], color=GREY, lw=0.8, ls="--")
-    ax.axhline(50, color=GREY, lw=0.6, ls=":")
-    ax.axvline(50, color=GREY, lw=0.6, ls=":")
-    sides = [geometry[geometry.detector == name] for name in ("inward", "aside")]
-    both = sides[0].merge(sides[1], on=["kind", "id", "ood"], suffixes=("_x", "_y"))
-    real = both[both.kind == "real"]
-    knowns, unknowns = list(real["id"].unique()), list(real.ood.unique())
-    colours = {name: PALETTE[i % len(PALETTE)] for i, name in enumerate(knowns)}
-    markers = {name: "osD^vPX<>"[i % 9] for i, name in enumerate(unknowns)}
-    for row in both.to_dict("records"):
-        x, y, toy = 100 * row["auroc_x"], 100 * row["auroc_y"], row["kind"] == "toy"
-        colour = BLACK if toy else colours[row["id"]]
-        ax.hlines(y, 100 * row["low_x"], 100 * row["high_x"], colour, lw=0.7)
-        ax.vlines(x, 100 * row["low_y"], 100 * row["high_y"], colour, lw=0.7)
-        ax.plot(x, y, color=colour, marker="*" if toy else markers[row["ood"]], ms=12 if toy else 6)
-        if toy:
-            ax.annotate(f"toy: {row['id']}", (x, y), (-4, -15), textcoords="offset points", size=9)
-    for name, colour in colours.items():
-        ax.plot([], [], color=colour, lw=5, label=_labelled("ID", name))
-    for name, marker in markers.items():
-        ax.plot([], [], ls="", color=GREY, marker=marker, label=_labelled("OOD", name))
-    ax.set(xlim=(-4, 104), ylim=(-4, 104))
-    ax.set_xlabel("Inward: nearer the centre, where the head reads (AUROC, %)")
-    ax.set_ylabel("Aside: further out, where the head is blind (AUROC, %)")
-    ax.figure.legend(loc="outside lower center", ncols=3, columnspacing=1, handletextpad=0.4)
+def turning_points(duels: pd.DataFrame) -> pd.DataFrame:
+    """Find each toy's knob at the ``last_win`` and the ``first_loss``, from easy to hard."""
+    won, lost = (duels.knob.where(duels.outcome == outcome) for outcome in ("win", "loss"))
+    toys = duels.assign(won=won, lost=lost).groupby("id", sort=False, as_index=False)
+    return toys.agg(last_win=("won", "last"), first_loss=("lost", "first"))
 
 
-def _labelled(side: str, name: str) -> str:
-    return f"{side}: {set_name(name)}".replace("$", r"\$")
+def fit_counts(ties: pd.DataFrame) -> pd.DataFrame:
+    """Count the real pairs that show each toy's ``cause``, its ``effect``, and both (``fits``)."""
+    return ties.groupby("toy", sort=False, as_index=False)[["cause", "effect", "fits"]].sum()

@@ -1,16 +1,17 @@
 """The toys against SciPy's densities, and against AUROCs worked out on paper."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from oodlib import Activations, detectors
-from oodlib.studies.toys import mixtures
+from oodlib.studies import toys, toys_figures
 
 
 def test_density_is_the_mean_of_scipys_gaussians():
-    mixture = mixtures.Mixture(np.array([[0.0, 1.0], [3.0, -2.0]]), (0.5, 2.0))
+    mixture = toys.Mixture(np.array([[0.0, 1.0], [3.0, -2.0]]), (0.5, 2.0))
     points = np.random.default_rng(0).normal(size=(50, 2))
     parts = [stats.multivariate_normal(c, np.diag([0.25, 4])).pdf(points) for c in mixture.centres]
     np.testing.assert_allclose(mixture.log_density(points), np.log(np.mean(parts, axis=0)))
@@ -18,18 +19,16 @@ def test_density_is_the_mean_of_scipys_gaussians():
 
 def test_bayes_score_is_finite_where_both_densities_underflow():
     # Above the classes, the ratio is that of two unit Gaussians 3 apart: 3 y - 4.5.
-    assert mixtures.ignored(90).bayes(np.array([[6.0, 100.0]])) == pytest.approx(295.5)
+    assert toys.ignored(90).bayes(np.array([[6.0, 100.0]])) == pytest.approx(295.5)
 
 
 def test_balanced_samples_take_the_classes_in_turn():
-    points, labels = mixtures.few(3).id.sample(3, np.random.default_rng(0), balanced=True)
+    points, labels = toys.few(3).id.sample(3, np.random.default_rng(0), balanced=True)
     assert labels.tolist() == [0, 1, 0]
     assert np.sign(points[:, 0]).tolist() == [-1, 1, -1]
 
 
-@pytest.mark.parametrize(
-    "toy", [mixtures.far(3), mixtures.between(1), mixtures.ignored(30), mixtures.few(3)]
-)
+@pytest.mark.parametrize("toy", [toys.far(3), toys.between(1), toys.ignored(30), toys.few(3)])
 def test_samples_and_densities_give_the_same_auroc(toy):
     rng, count = np.random.default_rng(0), 5000
     points = np.concatenate([toy.id.sample(count, rng)[0], toy.ood.sample(count, rng)[0]])
@@ -39,7 +38,7 @@ def test_samples_and_densities_give_the_same_auroc(toy):
 
 @pytest.mark.parametrize("angle", [0, 45, 90])
 def test_a_shift_gives_the_textbook_aurocs(angle):
-    toy = mixtures.ignored(angle)
+    toy = toys.ignored(angle)
     towards_boundary = stats.norm.cdf(3 * np.cos(np.radians(angle)) / np.sqrt(2))
     assert toy.auroc(lambda p: -abs(p[:, 0])) == pytest.approx(towards_boundary, abs=1e-3)
     assert toy.auroc(toy.bayes) == pytest.approx(stats.norm.cdf(3 / np.sqrt(2)), abs=1e-3)
@@ -48,28 +47,28 @@ def test_a_shift_gives_the_textbook_aurocs(angle):
 
 
 def test_the_halo_has_its_ceilings_in_two_directions_and_in_one():
-    toy = mixtures.few(3)
+    toy = toys.few(3)
     assert toy.auroc(toy.bayes) == pytest.approx(16 / 17, abs=3e-3)
     assert toy.auroc(lambda p: abs(p[:, 1])) == pytest.approx(2 / np.pi * np.arctan(4), abs=3e-3)
 
 
 def test_the_margin_on_a_ring_fades_as_one_over_the_radius():
     def margin(points):
-        logits = np.sort(mixtures.far(0).id.log_components(points))
+        logits = np.sort(toys.far(0).id.log_components(points))
         return logits[:, -2] - logits[:, -1]
 
     to_boundary = 3 * np.sqrt(3) / 2 - 1 / np.sqrt(2 * np.pi)  # its mean over ID points
-    assert mixtures.far(12).auroc(margin) == pytest.approx(3 * to_boundary / (np.pi * 12), abs=0.01)
+    assert toys.far(12).auroc(margin) == pytest.approx(3 * to_boundary / (np.pi * 12), abs=0.01)
 
 
 def test_the_id_density_peaks_between_the_classes():
-    toy = mixtures.between(0)
+    toy = toys.between(0)
     grid = toy.grid(41, margin=3)
     np.testing.assert_allclose(grid[toy.id.log_density(grid).argmax()], [0, 0], atol=1e-9)
 
 
 def test_three_points_leave_mahalanobis_blind_in_one_direction():
-    points, labels = mixtures.few(3).id.sample(3, np.random.default_rng(0), balanced=True)
+    points, labels = toys.few(3).id.sample(3, np.random.default_rng(0), balanced=True)
     seen = points[2] - points[0]
     across = np.array([-seen[1], seen[0]]) / np.linalg.norm(seen)
     detector = detectors.create("mahalanobis").fit(Activations(features=points, labels=labels))
@@ -83,14 +82,29 @@ def test_three_points_leave_mahalanobis_blind_in_one_direction():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: mixtures.far(-1), "radius"),
-        (lambda: mixtures.few(2), "from 3 up"),
-        (lambda: mixtures.few(4.5), "whole number"),
-        (lambda: mixtures.between(np.nan), "finite"),
-        (lambda: mixtures.Mixture(np.zeros((2, 3))), "rows of x and y"),
-        (lambda: mixtures.Mixture(np.zeros((1, 2)), (1, 0)), "positive"),
+        (lambda: toys.far(-1), "radius"),
+        (lambda: toys.few(2), "from 3 up"),
+        (lambda: toys.few(4.5), "whole number"),
+        (lambda: toys.between(np.nan), "finite"),
+        (lambda: toys.Mixture(np.zeros((2, 3))), "rows of x and y"),
+        (lambda: toys.Mixture(np.zeros((1, 2)), (1, 0)), "positive"),
     ],
 )
 def test_bad_settings_name_their_cause(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_turning_points_follow_the_order_of_the_knob_and_may_be_missing():
+    outcomes = ["win", "win", "tie", "loss", "loss", "win"]
+    duels = pd.DataFrame({"id": list("aaaaab"), "knob": [9, 7, 5, 3, 1, 0], "outcome": outcomes})
+    found = toys_figures.turning_points(duels).set_index("id")
+    assert found.loc["a"].to_dict() == {"last_win": 7, "first_loss": 3}
+    assert found.last_win["b"] == 0
+    assert pd.isna(found.first_loss["b"])
+
+
+def test_fits_are_counted_for_each_toy():
+    rows = [("far", True, True, True), ("far", True, False, False), ("few", False, True, False)]
+    found = toys_figures.fit_counts(pd.DataFrame(rows, columns=["toy", "cause", "effect", "fits"]))
+    assert found.to_numpy().tolist() == [["far", 2, 1, 1], ["few", 0, 1, 0]]
