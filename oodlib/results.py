@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,33 +11,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from oodlib._utils import atomic_folder
-from oodlib._utils.atomic_folder import checksum, record_checksum
+from oodlib._utils import writing
 from oodlib._utils.names import check_name
 from oodlib._utils.score_file import NAME, Reader
 from oodlib._utils.tables import read_table
+from oodlib._utils.writing import checksum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: What a claim has held since protocol 2, besides its wording, figures and verdict.
+_CLAIM_DETAILS = ["source", "published_value", "seeds_vary", "conditions_met", "conditions_failed"]
 
 
 def write_record(folder: Path, record: Mapping[str, Any]) -> None:
-    """Write ``run.json``, with a checksum of itself and of each table that has none yet."""
-    tables = {name: checksum((folder / f"{name}.csv").read_bytes()) for name in record["tables"]}
-    sealed = {**record, "table_checksums": tables | record.get("table_checksums", {})}
-    sealed["checksum"] = record_checksum(sealed)
+    """Write ``run.json``, with a checksum of itself and of each other file in the folder."""
+    files = {n: digest for n, digest in writing.checksums(folder).items() if n != "run.json"}
+    sealed = {**record, "format_version": FORMAT_VERSION, "files": files}
+    sealed["checksum"] = _seal(sealed)
     (folder / "run.json").write_text(json.dumps(sealed, indent=1) + "\n")
 
 
 class Results:
     """A finished run. ``results["metrics"]`` is a table, and ``results.record`` is ``run.json``.
 
-    A file that has changed since the run wrote it is refused. A record without checksums still
-    opens, and its tables are then checked only for their length.
+    A file that has changed since the run wrote it is refused, even a table that a spreadsheet has
+    only saved again: edit a copy.
+
+    The record holds the parameters, digests of the data, checkpoints, git commit, package versions
+    and processor. Its ``cpu_seconds`` is the run's own time, and ``cached_cpu_seconds`` what the
+    cache entries that it used had cost. Their sum is the cost from an empty cache.
     """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        path = atomic_folder.current(self.folder, "run.json")
+        path = writing.current(self.folder, "run.json")
         if not path.exists():
             inside = (
                 f" It holds runs: {self.folder}/*" if any(path.parent.glob("*/run.json")) else ""
@@ -52,10 +58,12 @@ class Results:
             raise _damaged(path, f"it is not a run's record ({error})") from error
         if newer:
             raise ValueError(f"{self.folder} was written by a newer oodlib. Upgrade to open it.")
-        if self.record.get("checksum") not in (None, record_checksum(self.record)):
+        if self.record.get("checksum") not in (None, _seal(self.record)):
             raise _damaged(path, "it has changed since it was written")
         if lacking := {"study", "parameters", "tables"} - self.record.keys():
             raise _damaged(path, f"it has no {min(lacking)!r}")
+        if self.record["format_version"] == 1:
+            self.record = _migrate(self.record, self.folder)
 
     @property
     def parameters(self) -> Mapping[str, Any]:
@@ -64,21 +72,27 @@ class Results:
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         check_name("table", name, self.record["tables"])
-        path = atomic_folder.current(self.folder, f"{name}.csv")
-        data = path.read_bytes()
-        if not data.endswith(b"\n"):
-            raise _damaged(path, "its last row is cut short")
-        if self.record.get("table_checksums", {}).get(name) not in (None, checksum(data)):
-            raise _damaged(path, "it has changed since it was written")
+        data = self.read(f"{name}.csv")
         table = read_table(io.BytesIO(data)) if data.strip() else pd.DataFrame()
-        if len(table) != (rows := self.record["tables"][name]):
-            raise _damaged(path, f"it has {len(table)} rows, but its run wrote {rows}")
-        return table
+        details = _CLAIM_DETAILS if name == "claims" and "verdict" in table else []
+        return table.assign(**{column: np.nan for column in details if column not in table})
+
+    def read(self, name: str) -> bytes:
+        """Return one of the run's files, if it is as the run wrote it.
+
+        :meta private:
+        """
+        path = writing.current(self.folder, name)
+        if not path.exists():
+            raise _damaged(path, "it is missing")
+        if checksum(data := path.read_bytes()) != self.record["files"][name]:
+            raise _damaged(path, "it has changed since it was written")
+        return data
 
     def check_tables(self) -> None:
         """Read every table, and so refuse a run in which one is damaged."""
         for name in self.record["tables"]:
-            self[name]
+            self.read(f"{name}.csv")
 
     def scores(self, table: str | None = None, **labels: Any) -> pd.DataFrame:
         """Return the scores behind one AUROC, with a row for each image.
@@ -133,7 +147,7 @@ class Results:
                 if file.find(table, given).empty:
                     check_name(name, str(value), left[name].unique())
         except ValueError as error:
-            note = self.record.get("scores_note", "")
+            note = self.record["scores_note"]
             raise ValueError(
                 f"{self.folder} has no scores for {dict(labels)}. {error} {note}".strip()
             ) from None
@@ -145,17 +159,10 @@ class Results:
 
         :meta private:
         """
-        if not (digest := self.record.get("files", {}).get(NAME)):
+        if NAME not in self.record["files"]:
             cause = "It was made before runs kept them, or with no Scoreboard. Run the study again."
-            raise ValueError(
-                f"{self.folder} has no scores. {self.record.get('scores_note', cause)}"
-            )
-        path = atomic_folder.current(self.folder, NAME)
-        if not path.exists():
-            raise _damaged(path, "it is missing")
-        if checksum(data := path.read_bytes()) != digest:
-            raise _damaged(path, "it has changed since it was written")
-        return Reader(data)
+            raise ValueError(f"{self.folder} has no scores. {self.record['scores_note'] or cause}")
+        return Reader(self.read(NAME))
 
 
 def by_study(folders: Iterable[str | Path]) -> dict[str, Results]:
@@ -178,21 +185,70 @@ def check_replaceable(
 
     ``names`` are the files that the run is known to write, besides those of the last run.
     """
-    record: dict[str, Any] = {}
+    held = _take_receipts(folder)
+    advice = "Choose another, or pass --force (in Python, force=True)."
+    if not force and held not in (None, study):
+        raise FileExistsError(f"{folder} holds a run of {held}. {advice}")
+    others = (path for path in folder.glob("[!.]*") if path.suffix != ".ipynb")
+    if not force and not writing.current(folder, "run.json").exists() and any(others):
+        raise FileExistsError(f"{folder} holds files that are not a run's. {advice}")
+    names = ["run.json", NAME, *names, *writing.written(folder, job(study))]
+    writing.check_all(folder, names, job(study), force)
+
+
+def replacing(folder: Path, study: str, force: bool = False) -> AbstractContextManager[Path]:
+    """Yield an empty folder, whose files replace the study's run in ``folder`` all at once."""
+    _take_receipts(folder)
+    return writing.replacing(folder, job(study), force)
+
+
+def job(study: str) -> str:
+    """Any run of a study may replace another."""
+    return f"run {study}"
+
+
+def _take_receipts(folder: Path) -> str | None:
+    """Return the study of the folder's run, and copy its receipts from its record.
+
+    Git and most ways of sending a run keep the record, but not the hidden file of receipts.
+    """
     with suppress(FileNotFoundError, ValueError):
         record = Results(folder).record
-    advice = "or pass --force (in a notebook, force=True to Run)."
-    if not force and record.get("study", study) != study:
-        raise FileExistsError(
-            f"{folder} holds a run of {record['study']}. Choose another, {advice}"
-        )
-    others = (path for path in folder.glob("[!.]*") if path.suffix != ".ipynb")
-    if not force and not atomic_folder.current(folder, "run.json").exists() and any(others):
-        raise FileExistsError(
-            f"{folder} holds files that are not a run's. Choose another, {advice}"
-        )
-    tables = [f"{name}.csv" for name in record.get("tables", ())]
-    atomic_folder.check(folder, ["run.json", *tables, *names], force)
+        if "checksum" in record:
+            own = {"run.json": checksum(writing.current(folder, "run.json").read_bytes())}
+            writing.add_receipts(folder, job(record["study"]), record["files"] | own)
+        return record["study"]
+    return None
+
+
+def _seal(record: Mapping[str, Any]) -> str:
+    return checksum(json.dumps({k: v for k, v in record.items() if k != "checksum"}).encode())
+
+
+def _migrate(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Give a record of format 1 every entry, and a checksum for each of its files."""
+    files, of_tables = dict(record.get("files", {})), record.pop("table_checksums", {})
+    for name, rows in record["tables"].items():
+        path = writing.current(folder, f"{name}.csv")
+        if name not in of_tables:  # the earliest records know only its length
+            data = path.read_bytes()
+            if not data.endswith(b"\n") or (rows and len(read_table(io.BytesIO(data))) != rows):
+                raise _damaged(path, f"it does not have the {rows} rows that its run wrote")
+            of_tables[name] = checksum(data)
+        files[path.name] = of_tables[name]
+    if "files" not in record:
+        # The notebook and the checkpoints had none, but were written just before the record.
+        names = [f"models/{name}.safetensors" for name in record.get("checkpoints", ())]
+        names += [f"{record['study']}.ipynb"] if "profile" in record else []
+        finished = writing.current(folder, "run.json").stat().st_mtime
+        for name in names:
+            if (path := folder / name).is_file() and path.stat().st_mtime <= finished:
+                data = path.read_bytes()
+                if path.suffix != ".ipynb" or b".run." in data:  # the folder that it ran in
+                    files[name] = checksum(data)
+    absent = {"protocol": 1, "profile": "notebook", "changed": None, "cached_cpu_seconds": None}
+    empty = {"declarations": {}, "classes": {}, "model": None, "notes": [], "scores_note": ""}
+    return absent | empty | record | {"format_version": FORMAT_VERSION, "files": files}
 
 
 def _damaged(path: Path, cause: str) -> ValueError:

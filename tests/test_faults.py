@@ -26,7 +26,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from PIL import Image
 
 from oodlib import cli, training
-from oodlib._utils import cache
+from oodlib._utils import cache, writing
 from oodlib.book import report
 from oodlib.data import official, parquet, sources
 from oodlib.experiment import protocol, trials
@@ -204,11 +204,12 @@ def enter(home, patch):
 
 
 LOOP = """import os, pathlib, time, filelock
+from oodlib._utils import writing
 held = filelock.FileLock("alive.lock").acquire()
-pathlib.Path("pid.part").write_text(str(os.getpid()))
-os.rename("pid.part", "pid")
-while True:
-    time.sleep(0.05)"""
+with writing.scratch(pathlib.Path("download")):
+    writing.write(pathlib.Path("pid"), str(os.getpid()).encode(), "test")
+    while True:
+        time.sleep(0.05)"""
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +257,7 @@ def is_right(folder):
 
 def litter(folder):
     hidden = [*Path(folder).rglob(".*"), *Path(folder).rglob("*.resume")]
-    return [path for path in hidden if path.suffix != ".lock"]
+    return [path for path in hidden if path.suffix != ".lock" and path.name != writing.RECEIPTS]
 
 
 def cut(path):
@@ -353,7 +354,7 @@ def test_the_book_reads_a_whole_run_after_a_kill_at_any_step_of_publishing(warm,
     for step in count(1):
         outcome = in_child(publish, warm / "right", step)
         shown.append([stored(earlier), stored("right")].index(stored(report.load("demo").folder)))
-        for checkpoint in book.parent.glob("models/*"):
+        for checkpoint in book.parent.glob("models/[!.]*"):
             cache.read(checkpoint)
         if outcome != signal.SIGKILL:
             break
@@ -369,7 +370,7 @@ def test_the_book_reads_a_whole_run_after_a_kill_at_any_step_of_publishing(warm,
     ("victim", "sent", "outcome"),
     [
         ("command", signal.SIGINT, "Aborted"),
-        ("command", signal.SIGTERM, "SIGTERM"),
+        ("command", signal.SIGTERM, "Aborted"),
         ("command", signal.SIGKILL, "SIGKILL"),
         ("kernel", signal.SIGKILL, "was killed, perhaps for want of memory"),
     ],
@@ -383,10 +384,12 @@ def test_a_stopped_command_leaves_no_kernel_and_the_earlier_run(warm, victim, se
         execution.run("demo", "quick", {}, Path("right"))
     os.kill(kernel if victim == "kernel" else child.process.pid, sent)
     assert outcome in repr(child.outcome())
+    assert outcome == "SIGKILL" or not litter(warm / "right")
+    assert sent == signal.SIGKILL or not litter(warm)
     with FileLock("alive.lock", timeout=PATIENCE):  # the kernel holds it for as long as it lives
         assert stored("right") == before
     Run("demo", {"output_dir": "right"}).finish()
-    assert not litter(warm)
+    assert not litter(warm / "right")
 
 
 # Damage.
@@ -410,7 +413,7 @@ def test_training_starts_again_from_a_damaged_resume_state(cold, damage):
 
 def test_a_damaged_checkpoint_is_neither_used_nor_published(warm):
     execution.publish(warm / "right", with_models=True)
-    flip(published := next(warm.glob("book/results/models/*")))
+    flip(published := next(warm.glob("book/results/models/[!.]*")))
     assert f"{published} is damaged" in in_child(study, "out")
     cut(*warm.glob("right/models/*"))
     with pytest.raises(ValueError, match="safetensors is damaged"):
@@ -495,7 +498,7 @@ def test_publishing_to_a_full_disk_leaves_the_published_run(warm, earlier):
     book = execution.publish(earlier)
     assert "too large" in in_child(publish, warm / "right", None, 50_000)
     assert stored(book) == stored(earlier)
-    assert not list(book.parent.glob("models/*"))
+    assert not list(book.parent.glob("models/[!.]*"))
 
 
 def test_others_who_share_the_cache_can_read_its_entries(empty_cache):

@@ -10,18 +10,21 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 from oodlib._utils import cache
 from oodlib.data import parquet, sources
+from oodlib.experiment import Run
 from oodlib.models import ResNet
-from oodlib.results import Results, write_record
+from oodlib.results import Results
 
+FIXTURES = Path(__file__).parent / "fixtures"
 COLOURS = [[0, 0, 100], [0, 0, 255], [255, 0, 0], [200, 0, 0]]
 
 
 @pytest.fixture(params=["format1_early", "format1"])
 def sample(request, tmp_path):
-    return shutil.copytree(Path(__file__).parent / "fixtures" / request.param, tmp_path / "sample")
+    return shutil.copytree(FIXTURES / request.param, tmp_path / "sample")
 
 
 def test_results_open(sample):
@@ -30,7 +33,7 @@ def test_results_open(sample):
     expected = {"id": "colours", "ood": ["./café", "=1+1"], "detector": "msp", "seed": [0, 1]}
     expected |= {"auroc": [0.75, 0.666667], "auroc_low": [0.5, None], "auroc_high": [1.0, None]}
     pd.testing.assert_frame_equal(results["metrics"], pd.DataFrame(expected), check_exact=True)
-    assert results["claims"].to_numpy().tolist() == [
+    assert results["claims"].dropna(axis=1).to_numpy().tolist() == [
         ["A beats B.", "By 3, on average.", "A less B", 0.02, 0.01, 0.03, "reproduced", "None."]
     ]
 
@@ -49,13 +52,21 @@ def test_a_table_that_is_cut_short_is_refused(sample, end):
         Results(path.parent)["metrics"]
 
 
-def test_a_record_that_is_written_again_guards_every_digit(sample):
-    write_record(folder := sample / "results", Results(folder).record)
-    path = folder / "metrics.csv"
-    path.write_bytes(path.read_bytes().replace(b"0.75", b"0.76"))
-    write_record(folder, Results(folder).record)  # which must not bless the damage
-    with pytest.raises(ValueError, match="has changed"):
-        Results(folder)["metrics"]
+@pytest.mark.parametrize("name", ["format1_early", "format1", "format1_late"])
+def test_an_earlier_run_has_all_that_a_new_one_has(name, tmp_path):
+    run = Run("demo", {"output_dir": tmp_path})
+    run.claim("A beats B.", "", "", "It was not tried.", "")
+    run.finish()
+    old, new = Results(FIXTURES / name / "results"), Results(tmp_path)
+    assert old.record.keys() | {"checksum"} >= new.record.keys()
+    assert list(old["claims"]) == list(new["claims"])
+
+
+def test_stored_scores_give_their_aurocs():
+    results = Results(FIXTURES / "format1_late" / "results")
+    for row in results["metrics"].itertuples():
+        scores = results.scores(detector=row.detector, seed=row.seed)
+        assert roc_auc_score(scores.is_ood, scores.score) == pytest.approx(row.auroc, abs=1e-6)
 
 
 def test_a_checkpoint_opens(sample):

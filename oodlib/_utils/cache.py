@@ -34,8 +34,8 @@ def directory() -> Path:
 
 def data_folders() -> list[Path]:
     """Return where to look for data sets and published weights. Downloads go to the last."""
-    first = os.environ.get("OODLIB_DATA")
-    return [*([Path(first).expanduser()] if first else []), directory() / "data"]
+    first = filter(None, os.environ.get("OODLIB_DATA", "").split(os.pathsep))
+    return [*(Path(folder).expanduser() for folder in first), directory() / "data"]
 
 
 def key(**parts: object) -> str:

@@ -1,6 +1,5 @@
 """Time rival functions fairly, and watch their memory."""
 
-import ctypes
 import statistics
 import threading
 import time
@@ -10,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 import psutil
+import pyarrow as pa
 
 from oodlib._utils.names import check_name
 
@@ -44,7 +44,8 @@ def race(
         for name, rival in rivals.items():
             returned[name] = None
             if not done:
-                _release()
+                # This trims glibc's heap. Memory that it kept would not show when reused.
+                pa.system_memory_pool().release_unused()
             with _watching() as sizes:
                 start = CLOCKS[clock]()
                 returned[name] = rival()
@@ -58,12 +59,6 @@ def race(
     ]
     columns = ["rival", "seconds", "low", "high", "rounds", "memory_gb"]
     return pd.DataFrame(rows, columns=columns), returned
-
-
-def _release() -> None:
-    """Return freed memory to the system, where glibc keeps it: reusing it would not show."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Render the book: chapters from a run's tables, labs from notebooks executed at ``quick``."""
 
 import io
-import json
 import os
 import re
 import shutil
@@ -17,7 +16,7 @@ import joblib
 import nbformat
 import yaml
 
-from oodlib._utils import atomic_folder, project
+from oodlib._utils import project, writing
 from oodlib.results import Results, by_study
 from oodlib.workflow import edition, execution, parameters
 
@@ -48,7 +47,6 @@ judged = {{study: study for study in runs if "claims" in runs[study].record["tab
 display(report.banner(*runs.values()), *([report.verdicts(judged)] if judged else []))
 ```
 """
-_WRITTEN = ".checksums.json"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -78,12 +76,12 @@ def build(
     order = sorted(labs, key=lambda study: -notebooks[study].stat().st_size)
     due = {s: labs[s] for s in order if run_labs or not (labs[s] / f"{s}.ipynb").exists()}
     output = project.root() / "book" / "_build"
-    site, source = output / ("student" if student else "html"), output / ".source"
-    with atomic_folder.exclusive(output, "book"):
-        if not force:
-            atomic_folder.refuse(site / name for name in _written(site).keys() & _foreign(site))
+    site = output / ("student" if student else "html")
+    with writing.exclusive(output, "book"), writing.scratch(output / "source") as source:
+        writing.migrate(site / ".checksums.json", "book")
+        writing.check_all(site, writing.written(site, "book"), "book", force)
         for study, lab in due.items():
-            execution.check_output(study, lab, force)
+            execution.prepare(study, parameters.DEFAULT_PROFILE, {}, lab, force)
         _run_labs(due, force)
         if "leaderboard" in labs:
             shown |= _leaderboard(own, force)
@@ -93,17 +91,10 @@ def build(
         for download in (source / "notebooks").glob("*.ipynb"):
             _unlink(download)
         built = _render(source, list(shown.values()))
-        (built / _WRITTEN).write_text(json.dumps(atomic_folder.checksums(built)))
-        for name in _foreign(site):
-            if not (built / name).exists():
-                (built / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(site / name, built / name, follow_symlinks=False)
-            elif not force:
-                atomic_folder.refuse([site / name])
-        if site.exists():
-            site.rename(source / "replaced")
-        built.rename(site)
-        shutil.rmtree(source)
+        with writing.replacing(site, "book", force) as staged:
+            for path in built.iterdir():
+                if path.name != ".buildinfo":  # it serves only Sphinx's next build in that folder
+                    path.rename(staged / path.name)
     return site / "index.html"
 
 
@@ -117,26 +108,8 @@ def _leaderboard(runs: Mapping[str, Results], force: bool) -> dict[str, Path]:
     return {"leaderboard": folder}
 
 
-def _written(site: Path) -> dict[str, str]:
-    return json.loads((site / _WRITTEN).read_bytes()) if (site / _WRITTEN).exists() else {}
-
-
-def _foreign(site: Path) -> list[str]:
-    """Name the files in the built site that are not as the last build left them."""
-    names = [
-        p.relative_to(site).as_posix() for p in site.rglob("*") if p.is_file() or p.is_symlink()
-    ]
-    own = {name for name, _ in _written(site).items() & atomic_folder.checksums(site).items()}
-    if not _written(site) and (site / "objects.inv").exists():
-        # Version 0.1 kept no checksums. After this inventory, it wrote only to _static.
-        ended = (site / "objects.inv").stat().st_mtime
-        own = {n for n in names if n.startswith("_static/") or (site / n).lstat().st_mtime <= ended}
-    return [name for name in names if name not in own and name not in (_WRITTEN, ".buildinfo")]
-
-
 def _gather(source: Path, labs: Mapping[str, Path]) -> None:
     """Copy the pages and the executed labs, and list each study that the book leaves out."""
-    shutil.rmtree(source, ignore_errors=True)
     ignored = shutil.ignore_patterns("_build", "results")
     shutil.copytree(project.root() / "book", source, ignore=ignored)
     (source / "labs").mkdir()

@@ -13,6 +13,7 @@ import pandas as pd
 from sphinx.application import Sphinx
 
 from oodlib import plots
+from oodlib._utils.score_file import NAME
 from oodlib.book.provenance import shown
 from oodlib.results import Results
 
@@ -29,7 +30,7 @@ def _write(app: Sphinx, error: Exception | None) -> None:
         return
     (folder := Path(app.outdir, "data", "explorer")).mkdir(parents=True, exist_ok=True)
     pairs = []
-    if (run := shown("fusion")) and "network" in run["metrics"] and run.record.get("files"):
+    if (run := shown("fusion")) and "network" in run["metrics"] and NAME in run.record["files"]:
         entries = pd.DataFrame(run.scored("metrics", seed=run.parameters["seeds"][0]))
         for number, (_, own) in enumerate(entries.groupby(_PAIR, sort=False)):
             _script(folder / f"{number}.js", _pair(run, own))
@@ -44,7 +45,7 @@ def _pair(run: Results, entries: pd.DataFrame) -> dict[str, Any]:
     for entry in entries.to_dict("records"):
         table = run.scores("metrics", **{key: entry[key] for key in [*_PAIR, "detector", "seed"]})
         scores[plots.title(entry["detector"])] = table.score.tolist()
-    names = run.record.get("classes", {}).get(entry["id"], {})
+    names = run.record["classes"].get(entry["id"], {})
     sides = [
         dict(enumerate(_readable(n)))
         for n in (names.get("id", []), names.get("ood", {}).get(entry["ood"], []))

@@ -1,5 +1,6 @@
 """A Sphinx extension that executes the book's pages on every core, and names each when done."""
 
+import multiprocessing
 import sys
 from typing import Any
 
@@ -12,6 +13,8 @@ from oodlib.workflow.kernels import LocalKernel
 
 #: These keep nothing while pages are read, but do not tell Sphinx so.
 _STATELESS = {"sphinx-mathjax-offline", "sphinx_jupyterbook_latex", "sphinx_multitoc_numbering"}
+#: Sphinx's processes share this lock. Two kernels that start together can pick the same port.
+_STARTING = multiprocessing.Lock()
 
 
 class _Client(inline.ModifiedNotebookClient):
@@ -20,6 +23,14 @@ class _Client(inline.ModifiedNotebookClient):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options |= {"kernel_manager_class": LocalKernel, "shutdown_kernel": "immediate"}
         super().__init__(*arguments, **options)
+
+    def start_new_kernel(self, **options: Any) -> None:
+        with _STARTING:
+            super().start_new_kernel(**options)
+            super().start_new_kernel_client()  # which waits until the kernel listens
+
+    def start_new_kernel_client(self) -> Any:
+        return self.kc
 
     def execute_cell(self, *arguments: Any, **options: Any) -> Any:
         try:

@@ -17,7 +17,7 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util import logging
 
-from oodlib._utils import atomic_folder, project
+from oodlib._utils import project, writing
 from oodlib.book import report
 from oodlib.experiment.validation import is_choice
 from oodlib.results import Results
@@ -53,8 +53,7 @@ def raw(markup: str) -> nodes.raw:
 
 def command(run: Results) -> str:
     """Return the command that repeats a run: its profile, and each value that differs from it."""
-    study, profile = run.record["study"], run.record.get("profile")
-    profile = profile if profile in parameters.profiles() else parameters.DEFAULT_PROFILE
+    study, profile = run.record["study"], parameters.nearest_profile(run.record["profile"])
     words = ["oodlib", "run", study, "--profile", profile]
     for name, usual in (
         parameters.defaults(study) | parameters.resolve(study, profile, {})
@@ -74,12 +73,10 @@ def _without_the_rest(value: dict[str, Any], usual: dict[str, Any]) -> dict[str,
 
 def cost(run: Results) -> str:
     """Say what a run costs in processor time, counting the work that it found in the cache."""
-    if (seconds := run.record.get("cpu_seconds")) is None:
-        return ""
-    cached = run.record.get("cached_cpu_seconds")
+    seconds, cached = run.record["cpu_seconds"], run.record["cached_cpu_seconds"]
     total = seconds + (cached or 0)
     time = f"{total / 60:,.0f} minutes" if total >= 120 else f"{total:.0f} seconds"
-    time += f" of processor time ({run.record.get('processor', 'processor unknown')})"
+    time += f" of processor time ({run.record['processor']})"
     if cached is None:
         return f"It took {time}, and more from an empty cache if it found work there."
     return f"From an empty cache it takes about {time}."
@@ -154,4 +151,4 @@ def _copy_runs(app: Sphinx, error: Exception | None) -> None:
         run.check_tables()
         (folder := Path(app.outdir, "data", run.record["study"])).mkdir(parents=True, exist_ok=True)
         for name in ["run.json", *(f"{table}.csv" for table in run.record["tables"])]:
-            shutil.copyfile(atomic_folder.current(run.folder, name), folder / name)
+            shutil.copyfile(writing.current(run.folder, name), folder / name)

@@ -100,9 +100,9 @@ def banner(*runs: Results) -> HTML:
     shown: dict[str, list[str]] = {}
     for run in runs:
         record = run.record
-        changed = f", with {listing(record['changed'])} changed" if record.get("changed") else ""
+        changed = f", with {listing(record['changed'])} changed" if record["changed"] else ""
         whose = "Your" if run in own else "The published"
-        what = f"{whose} run at the {record.get('profile', 'notebook')} profile{changed}"
+        what = f"{whose} run at the {record['profile']} profile{changed}"
         commit = f", commit {record['git_commit'][:7]}" if record["git_commit"] else ""
         detail = f" ({record['finished'][:10]}{commit})" if len(runs) == 1 else ""
         shown.setdefault(what, []).append(record["study"] + detail)
@@ -112,12 +112,12 @@ def banner(*runs: Results) -> HTML:
             f"In {listing(earlier)}, intervals cover the test images but not the training seeds, "
             "and verdicts judge a sign alone: that is protocol 1."
         )
-    for record in (run.record for run in runs if run in own or run.record.get("model")):
-        if model := record.get("model"):
+    for record in (run.record for run in runs if run in own or run.record["model"]):
+        if model := record["model"]:
             lines.append(
                 f"In {record['study']}, the network is {model['name']} ({model['digest']})."
             )
-        lines += [note for note in record.get("notes", ()) if note not in lines]
+        lines += [note for note in record["notes"] if note not in lines]
     body = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
     return HTML(f'<div class="oodlib-banner{" own" if own else ""}">{body}</div>')
 
@@ -184,7 +184,7 @@ def leaves_out_seeds(run: Results) -> bool:
 
     :meta private:
     """
-    return _claims.protocol(run) == 1 and len(run.record.get("seeds") or ()) > 1
+    return run.record["protocol"] == 1 and len(run.record["seeds"] or ()) > 1
 
 
 def figure(row: Mapping[Any, Any]) -> str:

@@ -1,5 +1,6 @@
 """The ``oodlib`` command. Each subcommand imports what it needs, so that help comes at once."""
 
+import signal
 from typing import Any
 
 import click
@@ -10,6 +11,9 @@ from oodlib.cli import course, download, guard, projects, runs
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # SIGTERM acts as Ctrl-C does, so that a command stops its kernels and clears its scratch.
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, usual))
         try:
             return super().invoke(ctx)
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):

@@ -126,19 +126,20 @@ def compare_runs(
 
     The best is bold only where it is significantly best.
     """
-    from oodlib._utils import project
+    from oodlib._utils import project, writing
     from oodlib.results import Results
     from oodlib.workflow import compare, export
 
     runs = [Results(folder) for folder in folders]
-    output = project.run_folder(output, "compare", runs[0].record["study"])
-    export.check(
-        output, [name := f"auroc.{export.SUFFIXES[form]}", "auroc.pdf", "auroc.png"], force
-    )
+    study, name = runs[0].record["study"], f"auroc.{export.SUFFIXES[form]}"
+    output, job = project.run_folder(output, "compare", study), f"compare {study}"
+    writing.migrate(output / ".compare.json", job)
+    writing.check_all(output, [name, "auroc.pdf", "auroc.png"], job, force)
     among = best or ("run" if len(runs) > 1 else "detector")
     table = compare.compare(runs, among, where)
     text = export.text(table, form, compare.caption(table, among))
-    export.save(output, {name: text.encode()} | export.figures(table), force)
+    for file, data in ({name: text.encode()} | export.figures(table)).items():
+        writing.write(output / file, data, job, force)
     click.echo(text, nl=False)
     click.echo(f"{name} and the figure are in {output}", err=True)
 
@@ -175,4 +176,4 @@ def publish(folder: Path, models: bool, force: bool) -> None:
     from oodlib.workflow import execution
 
     target = execution.publish(folder, models, force)
-    click.echo(f"Published to {target}\n{Results(target).record.get('scores_note', '')}".strip())
+    click.echo(f"Published to {target}\n{Results(target).record['scores_note']}".strip())

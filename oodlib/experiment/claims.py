@@ -8,22 +8,14 @@ import pandas as pd
 
 from oodlib.results import Results
 
-#: The rules behind a run's intervals and verdicts. Under 1, which a record does not name, intervals
-#: leave out the seeds, and a verdict has no source, published size or conditions.
+#: The rules behind a run's intervals and verdicts. Under 1, intervals leave out the seeds, and a
+#: verdict has no source, published size or conditions.
 PROTOCOL = 2
 #: The source of a prediction that nobody has published.
 OURS = "ours"
 NOT_TESTED = "not tested"
 VERDICTS = {"win": "reproduced", "loss": "not reproduced", "tie": "inconclusive"}
 _OUR_VERDICTS = {"reproduced": "held", "not reproduced": "failed"}
-#: The released notebooks name no source. In a prediction of ours, ``published`` begins like this.
-_OUR_OPENINGS = (
-    "Nothing: this is our own",
-    "No figure. This is our test of",
-    "OpenOOD v1.5 has outlier exposure ahead",
-    "Li et al. propose it",
-    "Ahead on 14 of 16 pairs with a ResNet-34",
-)
 
 
 def judged(
@@ -57,21 +49,10 @@ def judged(
     }
 
 
-def protocol(run: Results) -> int:
-    """Return the number of the protocol that a run was made under."""
-    return run.record.get("protocol", 1)
-
-
 def read(run: Results) -> pd.DataFrame:
-    """Return a run's claims with every column, and our own predictions under their own verdicts."""
+    """Return a run's claims with their words as text: a CSV file gives empty text back as NaN."""
     rows = run["claims"]
     texts = ["claim", "published", "measure", "caveat"]
     texts += ["source", "conditions_met", "conditions_failed"]
-    names = dict.fromkeys([*rows.columns, *texts, "published_value", "seeds_vary"])
-    rows = rows.reindex(columns=list(names))
-    # A CSV file gives empty text back as NaN, and a column of figures as numbers.
     rows[texts] = rows[texts].astype("string").fillna("")
-    ours = (rows["source"] == "") & rows["published"].str.startswith(_OUR_OPENINGS)
-    rows.loc[ours, "source"] = OURS
-    rows.loc[ours, "verdict"] = rows["verdict"].replace(_OUR_VERDICTS)
     return rows

@@ -3,8 +3,6 @@
 import importlib.metadata
 import json
 import platform
-import re
-import resource
 import shutil
 import subprocess
 import sys
@@ -20,7 +18,7 @@ import torch
 
 import oodlib
 from oodlib import results, training
-from oodlib._utils import atomic_folder, cache, hardware, project, score_file
+from oodlib._utils import cache, hardware, project, score_file
 from oodlib._utils.tables import declaration, write_table
 from oodlib.data import ImageSet
 from oodlib.experiment.claims import PROTOCOL, judged
@@ -49,11 +47,11 @@ class Run:
 
     def __init__(self, study: str, namespace: Mapping[str, Any], force: bool = False) -> None:
         self.study = study
-        self.parameters = _parameters(study, namespace)
+        self.parameters, first = _parameters(study, namespace)
         self._chosen, self._force = self.parameters.pop("output_dir", None), force
         self.folder = project.run_folder(self._chosen, "notebook", study)
-        results.check_replaceable(self.folder, study, [score_file.NAME], force)
-        check_values(self.parameters)
+        results.check_replaceable(self.folder, study, force=force)
+        check_values({name: value for name, value in self.parameters.items() if name in first})
         self._tables: dict[str, pd.DataFrame] = {}
         self._declared: dict[str, dict[str, Any]] = {}
         self._claims: dict[str, dict[str, Any]] = {}
@@ -123,7 +121,6 @@ class Run:
         """
         if Path(name).name != name or name.startswith("."):
             raise ValueError(f"A table's name must be a plain file name, not {name!r}.")
-        atomic_folder.check(self.folder, [f"{name}.csv"], self._force)
         self._declared[name] = declaration(name, table, keys, intervals)
         self._tables[name] = table.copy()
         return table
@@ -161,9 +158,7 @@ class Run:
         row = {"claim": claim, "published": published, "measure": measure}
         verdict = judged(figures, source, size, conditions or {})
         row |= {name: verdict.pop(name) for name in ("value", "low", "high", "verdict")}
-        # A call in the released form gets just the released columns.
-        released = source is None and size is None and not conditions
-        self._claims[claim] = row | {"caveat": caveat} | ({} if released else verdict)
+        self._claims[claim] = row | {"caveat": caveat} | verdict
         self.table("claims", self.claims, ["claim"], {"value": ("low", "high")})
 
     @property
@@ -173,17 +168,17 @@ class Run:
 
     def finish(self) -> None:
         """Write the tables, scores and ``run.json``. An earlier run stays until all are ready."""
-        with atomic_folder.replacing(self.folder, self._force) as staged:
+        made = self._namespace.keys() - {*self.parameters, "output_dir"}
+        _memory(self.study, self._namespace)["made"] = made
+        with results.replacing(self.folder, self.study, self._force) as staged:
             for name, table in self._tables.items():
                 write_table(staged / f"{name}.csv", table)
             for kept in self._kept:
                 (staged / "models").mkdir(exist_ok=True)
                 shutil.copyfile(kept, staged / "models" / kept.name)
-            files = {}
             if rows := self._scored():
-                score_file.write(path := staged / score_file.NAME, score_file.shortened(rows))
-                files[path.name] = atomic_folder.checksum(path.read_bytes())
-            results.write_record(staged, self._record() | {"files": files})
+                score_file.write(staged / score_file.NAME, score_file.shortened(rows))
+            results.write_record(staged, self._record())
         if not self._chosen:
             print(f"Results are in {self.folder}")
 
@@ -205,17 +200,17 @@ class Run:
         return [row for board in names for row in board.scored(names[board], classes["label"])]
 
     def _record(self) -> dict[str, Any]:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         saved = sum(cache.saved.values())
         return {
             "format_version": results.FORMAT_VERSION,
             "protocol": PROTOCOL,
             "study": self.study,
+            "profile": "notebook",
+            "changed": None,
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
             "wall_seconds": round(time.monotonic() - self._started, 1),
             "cpu_seconds": round(time.process_time(), 1),
             "cached_cpu_seconds": None if pd.isna(saved) else round(saved, 1),
-            "peak_memory_gb": round(peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024), 2),
             "parameters": self.parameters,
             "seeds": self.parameters.get("seeds"),
             "git_commit": self._commit,
@@ -228,29 +223,33 @@ class Run:
             "checkpoints": self._checkpoints,
             "model": self._model,
             "notes": self._notes,
+            "scores_note": "",
             "data": list(self._data.values()),
             "classes": self._class_names,
         }
 
 
-def _parameters(study: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the plain values with lower-case names, but not those that an earlier run left.
+def _parameters(study: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Return the plain values with lower-case names, and the names at the kernel's first run.
 
-    A kernel remembers the names that it had at the study's first ``Run``. It adds any that have
-    since joined the parameters cell, which in IPython's history is one that sets ``output_dir``.
+    When a notebook is run again in one kernel, the variables that its cells made are left out.
     """
     plain = {}
     for name, value in namespace.items():
         if name[0].islower():
             with suppress(TypeError, ValueError):
                 plain[name] = json.loads(json.dumps(value, default=_for_json))
-    names = set(plain)
+    memory = _memory(study, namespace)
+    first = memory.setdefault("first", set(plain))
+    made = memory.get("made", plain.keys() - first)
+    return {name: value for name, value in plain.items() if name not in made}, first
+
+
+def _memory(study: str, namespace: Mapping[str, Any]) -> dict[str, set[str]]:
+    """A notebook's globals remember the study's earlier runs. Any other mapping is left alone."""
     if isinstance(namespace, dict) and "__builtins__" in namespace:
-        names = namespace.setdefault(f"_parameters_of_{study}", names)
-        for cell in namespace.get("_ih", ()):
-            if "output_dir" in (assigned := re.findall(r"(?m)^(\w+) *=(?!=)", cell)):
-                names.update(assigned)
-    return {name: value for name, value in plain.items() if name in names}
+        return namespace.setdefault(f"_names_of_{study}", {})
+    return {}
 
 
 def _for_json(value: object) -> str | list[int]:

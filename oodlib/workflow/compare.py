@@ -116,7 +116,7 @@ def _metrics(run: Results, where: str | None) -> tuple[pd.DataFrame, list[str]]:
     table = run["metrics"] if "metrics" in run.record["tables"] else pd.DataFrame()
     if lacking := [n for n in ("id", "ood", "detector", "seed", "auroc") if n not in table]:
         raise ValueError(f"{run.folder} has no table metrics with the columns {lacking}.")
-    keys = run.record.get("declarations", {}).get("metrics", {}).get("keys")
+    keys = run.record["declarations"].get("metrics", {}).get("keys")
     keys = [*(keys or table.columns[: table.columns.get_loc("auroc")]), "sees"]
     keys = [key for key in dict.fromkeys(keys) if key in table and key != "seed"]
     if table.duplicated([*keys, "seed"]).any():
@@ -145,7 +145,7 @@ def _influence(run: Results, rows: pd.DataFrame, keys: list[str]) -> pd.Series |
 
     A row may be the mean of several entries. One that its scores do not give is no such mean.
     """
-    if score_file.NAME not in run.record.get("files", {}):
+    if score_file.NAME not in run.record["files"]:
         return None
     file, parts = run.score_file, []
     for row in rows.to_dict("records"):

@@ -1,9 +1,7 @@
 """Run a study's notebook through papermill, and publish a finished run."""
 
-import logging
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,10 +12,11 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
-from oodlib._utils import atomic_folder, project, score_file
+from oodlib import results
+from oodlib._utils import project, score_file, writing
 from oodlib._utils.names import check_name
 from oodlib.experiment.validation import check_values
-from oodlib.results import Results, check_replaceable, write_record
+from oodlib.results import Results
 from oodlib.workflow import parameters
 from oodlib.workflow.kernels import LocalKernel
 
@@ -25,7 +24,8 @@ from oodlib.workflow.kernels import LocalKernel
 SCORED = ("fusion", "pairs", "toys", "layers", "irreducible", "cures", "discrepancy", "ranks")
 #: The most that all published scores may take. They are in the repository, and in the wheel.
 SCORE_BYTES = 25_000_000
-log = logging.getLogger(__name__)
+#: The notebook of a run that failed. The next run that finishes removes it.
+FAILED = "failed.ipynb"
 
 
 def run(
@@ -41,12 +41,11 @@ def run(
     run of this study wrote, or that have changed since, are replaced only with ``force``.
     """
     values, folder = prepare(study, profile, changes, output, force)
-    _check_twin(parameters.studies()[study])
-    with atomic_folder.replacing(folder, force) as staged:
+    with results.replacing(folder, study, force) as staged:
         notebook = staged / f"{study}.ipynb"
         try:
             executed = papermill.execute_notebook(
-                _literal(parameters.studies()[study]),
+                _literal(parameters.notebook(study)),
                 _literal(notebook),
                 values | {"output_dir": str(staged)},
                 progress_bar=False,
@@ -55,27 +54,22 @@ def run(
                 stderr_file=sys.stderr,
             )
         except papermill.PapermillExecutionError as error:
+            failed = _detached(nbformat.read(notebook, as_version=4))
+            writing.write(folder / FAILED, failed, results.job(study), force)
             raise RuntimeError(
                 f"{study} failed in cell In [{error.exec_count}]:\n\n{error.source}\n\n"
                 f"{error.ename}: {error.evalue}\n\n"
-                f"The traceback is in {notebook}. Earlier results are untouched."
+                f"The traceback is in {folder / FAILED}. Earlier results are untouched."
             ) from error
         except DeadKernelError as error:
             raise RuntimeError(
                 f"The process that ran {study} was killed, perhaps for want of memory. "
                 "Earlier results are untouched. Run it again to resume."
             ) from error
-        # Whoever runs the executed notebook again must not write to the folder that it was made in.
-        for cell in executed.cells:
-            if "injected-parameters" in cell.metadata.tags:
-                cell.source = re.sub(r"(?m)^output_dir = .*$", "output_dir = None", cell.source)
-        nbformat.write(executed, notebook)
+        notebook.write_bytes(_detached(executed))
         changed = [name for name in changes if name != "output_dir"]
         record = Results(staged).record | {"profile": profile, "changed": changed}
-        files = atomic_folder.checksums(staged)
-        for name in ["run.json", *(f"{table}.csv" for table in record["tables"])]:
-            del files[name]
-        write_record(staged, record | {"files": files})
+        results.write_record(staged, record)
     return folder
 
 
@@ -83,41 +77,38 @@ def prepare(
     study: str, profile: str, changes: Mapping[str, Any], output: Path | None, force: bool
 ) -> tuple[dict[str, Any], Path]:
     """Return a run's values and its folder, having checked both."""
+    _check_twin(parameters.notebook(study))
     values = parameters.resolve(study, profile, changes)
     named = values.pop("output_dir", None)
     folder = project.run_folder(output or named, profile, study)
-    check_output(study, folder, force)
+    results.check_replaceable(folder, study, [f"{study}.ipynb", FAILED], force)
     if values:
         check_values(parameters.defaults(study) | values)
     return values, folder
 
 
 def _check_twin(notebook: Path) -> None:
-    """Warn if a notebook's text twin has been given other code since the notebook was saved."""
+    """Refuse a notebook whose text twin has been given other code since it was saved."""
     twin = notebook.with_suffix(".py")
-    if not twin.exists() or twin.stat().st_mtime <= notebook.stat().st_mtime:
+    if not twin.exists() or twin.stat().st_mtime < notebook.stat().st_mtime:
         return
     ours, theirs = (
-        [cell.source.split() for cell in jupytext.read(path).cells if cell.cell_type == "code"]
+        [cell.source.strip() for cell in jupytext.read(path).cells if cell.cell_type == "code"]
         for path in (notebook, twin)
     )
     if ours != theirs:
-        log.warning(
-            "%s has changes that the notebook lacks, and it is the notebook that runs. To take "
-            "them over, run `jupytext --sync %s`.",
-            twin.name,
-            shlex.quote(str(twin)),
+        raise ValueError(
+            f"{twin.name} has changes that {notebook.name} lacks, and it is the notebook that "
+            f"runs. Take them over with: jupytext --sync {shlex.quote(str(twin))}"
         )
 
 
-def check_output(study: str, folder: Path, force: bool) -> None:
-    """Refuse a folder in which the user has a file that the notebook is seen to write."""
-    cells = nbformat.read(parameters.studies()[study], as_version=4).cells
-    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
-    tables = re.findall(r"""run\.table\(\s*["'](\w+)["']""", code)
-    tables += ["claims"] if "run.claim(" in code else []
-    names = [f"{study}.ipynb", score_file.NAME, *(f"{table}.csv" for table in tables)]
-    check_replaceable(folder, study, names, force)
+def _detached(executed: nbformat.NotebookNode) -> bytes:
+    """Whoever runs the executed notebook again must not write to the folder that it was made in."""
+    for cell in executed.cells:
+        if "injected-parameters" in cell.metadata.tags:
+            cell.source = re.sub(r"(?m)^output_dir = .*$", "output_dir = None", cell.source)
+    return f"{nbformat.writes(executed)}\n".encode()
 
 
 def publish(folder: Path, with_models: bool = False, force: bool = False) -> Path:
@@ -126,39 +117,37 @@ def publish(folder: Path, with_models: bool = False, force: bool = False) -> Pat
     ``with_models`` also adds the run's baseline checkpoints to ``book/results/models``. ``force``
     replaces a published run that had other settings, and files that have changed.
     """
-    results = Results(folder)
-    check_name("study", results.record["study"], parameters.studies())
-    results.check_tables()
-    checkpoints = _kept_checkpoints(results) if with_models else []
-    target, models = project.published() / results.record["study"], project.published() / "models"
-    tables = [f"{name}.csv" for name in results.record["tables"]]
-    atomic_folder.check(target, ["run.json", score_file.NAME, *tables], force)
-    if not force and atomic_folder.current(target, "run.json").exists():
-        _check_same_settings(Results(target).record, results.record)
-    with atomic_folder.replacing(target, force) as staged:
-        for name in tables:
-            shutil.copyfile(atomic_folder.current(folder, name), staged / name)
-        write_record(staged, results.record | _publish_scores(results, staged / score_file.NAME))
-        # Every copy is whole before any of them lands.
-        for copy in [shutil.copyfile(path, staged / path.name) for path in checkpoints]:
-            models.mkdir(exist_ok=True)
-            copy.replace(models / copy.name)
+    made = Results(folder)
+    check_name("study", study := made.record["study"], parameters.studies())
+    tables = {f"{name}.csv": made.read(f"{name}.csv") for name in made.record["tables"]}
+    target, models = project.published() / study, project.published() / "models"
+    checkpoints = _new_checkpoints(made, models) if with_models else {}
+    writing.check_all(models, checkpoints, results.job(study), force)
+    results.check_replaceable(target, study, tables, force)
+    if not force and writing.current(target, "run.json").exists():
+        _check_same_settings(Results(target).record, made.record)
+    with results.replacing(target, study, force) as staged:
+        for name, data in tables.items():
+            (staged / name).write_bytes(data)
+        note = _publish_scores(made, staged / score_file.NAME)
+        results.write_record(staged, made.record | {"scores_note": note})
+        for name, data in checkpoints.items():
+            writing.write(models / name, data, results.job(study), force)
     return target
 
 
-def _publish_scores(results: Results, path: Path) -> dict[str, Any]:
-    """Write the scores that the book keeps of this run, and return what the record must say."""
-    study, files = results.record["study"], dict(results.record.get("files", {}))
-    if not files.pop(score_file.NAME, None):
-        return {}
+def _publish_scores(made: Results, path: Path) -> str:
+    """Write the scores that the book keeps of this run, and say which those are."""
+    study = made.record["study"]
+    if score_file.NAME not in made.record["files"]:
+        return made.record["scores_note"]
     table = {"pairs": None, "toys": "real"}.get(study, "metrics")
     note = "The book keeps no scores of this study."
-    if study in SCORED and (rows := _first_seed(results, table)):
+    if study in SCORED and (rows := _first_seed(made, table)):
         score_file.write(path, rows)
         others = project.published().glob(f"*/{path.name}")
         size = sum(p.stat().st_size for p in [path, *(p for p in others if p.parent.name != study)])
         if size <= SCORE_BYTES:
-            files[path.name] = atomic_folder.checksum(path.read_bytes())
             which = f" of the table {table}" if table else ""
             note = f"The book keeps the scores{which} for the first seed only."
         else:
@@ -167,12 +156,12 @@ def _publish_scores(results: Results, path: Path) -> dict[str, Any]:
                 f"The scores were not published: with them the book's would take {size / 1e6:.1f} "
                 f"MB, and the limit is {SCORE_BYTES / 1e6:g} MB."
             )
-    return {"files": files, "scores_note": f"{note} A run of your own has them all."}
+    return f"{note} A run of your own has them all."
 
 
-def _first_seed(results: Results, table: str | None) -> list[score_file.Scored]:
+def _first_seed(made: Results, table: str | None) -> list[score_file.Scored]:
     """Return each entry on the study's first seed or, as for a pretrained network, its only one."""
-    file, seeds = results.score_file, results.record["seeds"] or []
+    file, seeds = made.score_file, made.record["seeds"] or []
     chosen: dict[str, int] = {}
     for n in file.find(table, {}).index:
         case = repr([file.tables[n], file.entries[n] | {"seed": None}])
@@ -183,10 +172,10 @@ def _first_seed(results: Results, table: str | None) -> list[score_file.Scored]:
 
 def _check_same_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """Anything may replace a quick run, and a profile's own values may replace its earlier ones."""
-    was, now = (record.get("profile", "notebook") for record in (old, new))
-    if was == parameters.DEFAULT_PROFILE or (now == was and new.get("changed") == []):
+    was, now = old["profile"], new["profile"]
+    if was == parameters.DEFAULT_PROFILE or (now == was and new["changed"] == []):
         return
-    names = dict.fromkeys([*old["parameters"], *new.get("changed", [])])
+    names = dict.fromkeys([*old["parameters"], *(new["changed"] or [])])
     if other := [n for n in names if old["parameters"].get(n) != new["parameters"].get(n)]:
         raise FileExistsError(
             f"This {now} run of {new['study']} differs from the published {was} run in "
@@ -194,17 +183,17 @@ def _check_same_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> None
         )
 
 
-def _kept_checkpoints(results: Results) -> list[Path]:
-    from oodlib._utils import cache
-
-    names = [f"models/{name}.safetensors" for name in results.record["checkpoints"]]
-    paths = [atomic_folder.current(results.folder, name) for name in names]
-    kept = [path for path in paths if path.exists()]
+def _new_checkpoints(made: Results, models: Path) -> dict[str, bytes]:
+    """Return the checkpoints that a run kept, by name, but for those that are published as is."""
+    names = [f"models/{name}.safetensors" for name in made.record["checkpoints"]]
+    kept = {Path(name).name: made.read(name) for name in names if name in made.record["files"]}
     if not kept:
-        raise FileNotFoundError(f"{results.folder} kept no checkpoints to publish.")
-    for path in kept:
-        cache.read(path)  # refuses a damaged checkpoint
-    return kept
+        raise FileNotFoundError(f"{made.folder} kept no checkpoints to publish.")
+    return {
+        name: data
+        for name, data in kept.items()
+        if not ((models / name).is_file() and (models / name).read_bytes() == data)
+    }
 
 
 def _literal(path: Path) -> str:

@@ -1,21 +1,16 @@
 """A comparison of runs as a table in LaTeX, Markdown or CSV, and as a figure."""
 
 import io
-import json
 import re
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from oodlib import plots
-from oodlib._utils import atomic_folder
 from oodlib._utils.tables import write_table
 from oodlib.workflow.compare import FIGURES, RUN
 
 SUFFIXES = {"markdown": "md", "latex": "tex", "csv": "csv"}
-_WRITTEN = ".compare.json"
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[*-`'"},  # which would join a line break or a ligature
@@ -72,28 +67,6 @@ def figures(table: pd.DataFrame) -> dict[str, bytes]:
         files[f"auroc.{kind}"] = buffer.getvalue()
     plt.close(figure)
     return files
-
-
-def check(folder: Path, names: Iterable[str], force: bool) -> dict[str, str]:
-    """Refuse to replace files that are not as a comparison left them. Return those that it did."""
-    written = json.loads((folder / _WRITTEN).read_bytes()) if (folder / _WRITTEN).exists() else {}
-    atomic_folder.refuse(
-        path
-        for name in names
-        if not force and ((path := folder / name).exists() or path.is_symlink())
-        if not path.is_file() or written.get(name) != atomic_folder.checksum(path.read_bytes())
-    )
-    return written
-
-
-def save(folder: Path, files: dict[str, bytes], force: bool = False) -> None:
-    """Write the files, and note their checksums."""
-    with atomic_folder.exclusive(folder, "compare"):
-        written = check(folder, files, force)
-        written |= {name: atomic_folder.checksum(data) for name, data in files.items()}
-        for name, data in (files | {_WRITTEN: json.dumps(written).encode()}).items():
-            (staged := folder / ".compare.new").write_bytes(data)
-            staged.replace(folder / name)
 
 
 def _named(table: pd.DataFrame) -> pd.DataFrame:

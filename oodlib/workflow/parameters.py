@@ -123,10 +123,15 @@ def studies() -> dict[str, Path]:
     return {path.stem: path for path in paths if b'"parameters"' in path.read_bytes()}
 
 
+def notebook(study: str) -> Path:
+    """Return a study's notebook."""
+    check_name("study", study, found := studies())
+    return found[study]
+
+
 def describe(study: str) -> tuple[str, str]:
     """Return a notebook's title and the source of its parameters cell."""
-    check_name("study", study, studies())
-    path = studies()[study]
+    path = notebook(study)
     try:
         cells = json.loads(path.read_bytes())["cells"]
     except (ValueError, KeyError) as error:
@@ -145,7 +150,7 @@ def defaults(study: str) -> dict[str, Any]:
         return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in lines}
     except (SyntaxError, ValueError) as error:
         raise ValueError(
-            f"The parameters cell of {studies()[study]} must hold plain values, such as "
+            f"The parameters cell of {notebook(study)} must hold plain values, such as "
             f"seeds = [0, 1], and no calls or names: {error}"
         ) from error
 
@@ -154,6 +159,11 @@ def profiles(examples: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return each profile: its ``shared`` values, and those for each study."""
     path = project.root() / "notebooks" / "profiles.yml"
     return {DEFAULT_PROFILE: {}} | read_file(path, examples)
+
+
+def nearest_profile(name: str) -> str:
+    """Return the profile that a run's values are changes to. A run in Jupyter has the default."""
+    return name if name in profiles() else DEFAULT_PROFILE
 
 
 def resolve(study: str, profile: str, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import jupytext
 import nbformat
 
-from oodlib._utils import project
+from oodlib._utils import project, writing
 from oodlib.workflow import edition, parameters
 
 _PARTS = ("notebooks", "book")
@@ -22,10 +22,13 @@ def lay_out(folder: Path, student: bool = False) -> None:
     if taken := [part for part in _PARTS if (folder / part).exists()]:
         raise FileExistsError(f"{folder / taken[0]} already exists. Choose a new folder.")
     ignored = shutil.ignore_patterns("_build", "__pycache__", ".*")
-    for part in _PARTS:
-        shutil.copytree(project.installed() / part, folder / part, ignore=ignored)
-    if student:
-        edition.remove_answers(folder / "book", folder / "notebooks")
+    with writing.scratch(folder / "project") as new:
+        for part in _PARTS:
+            shutil.copytree(project.installed() / part, new / part, ignore=ignored)
+        if student:
+            edition.remove_answers(new / "book", new / "notebooks")
+        for part in _PARTS:
+            (new / part).rename(folder / part)
 
 
 def add_study(name: str) -> list[Path]:
@@ -53,11 +56,10 @@ def add_study(name: str) -> list[Path]:
     if name in sys.stdlib_module_names or importlib.util.find_spec(name):
         raise ValueError(f"notebooks/{name}.py would hide the module {name}. Choose another name.")
     profiles = root / "notebooks" / "profiles.yml"
-    edited = profiles.with_name(".profiles.yml")
-    for path, text in (files | {edited: _with_entry(profiles, name)}).items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8")
-    edited.replace(profiles)
+    for path, text in (files | {profiles: _with_entry(profiles, name)}).items():
+        with writing.scratch(path) as new:
+            new.write_text(text, "utf-8")
+            new.replace(path)
     return [*files, profiles]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oodlib._utils import atomic_folder, project
+from oodlib._utils import project, writing
 from oodlib._utils.names import check_name
 from oodlib.workflow import execution, parameters
 
@@ -48,4 +48,4 @@ def _folder_name(point: Mapping[str, Any]) -> str:
     if re.fullmatch(r"[a-z0-9_=,.-]{1,80}", plain := exact.replace('"', "")):
         return plain
     words = re.sub(r"[^\w=.-]+", "_", plain).replace("=_", "=")[:70].strip("_")
-    return f"{words}-{atomic_folder.checksum(exact.encode())[:6]}"
+    return f"{words}-{writing.checksum(exact.encode())[:6]}"

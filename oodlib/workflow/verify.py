@@ -1,16 +1,15 @@
 """Rerun a published study, and check each figure against its published interval.
 
 A table declares its keys and intervals to ``Run.table``, and either run's declaration serves both.
-They are guessed where neither has one, as in the runs of version 0.1. A figure whose name ends in
-``seconds`` is a timing: it belongs to one machine, and is never judged.
+They are guessed where neither has one. A figure whose name ends in ``seconds`` is a timing: it
+belongs to one machine, and is never judged.
 """
 
+import io
 import os
-import shutil
 import textwrap
 from collections import ChainMap, Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,10 +18,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from oodlib._utils import atomic_folder, project
+from oodlib._utils import project, writing
 from oodlib._utils.names import check_name
 from oodlib._utils.tables import write_table
-from oodlib.experiment.claims import protocol
 from oodlib.results import Results
 from oodlib.workflow import execution, parameters
 
@@ -31,7 +29,6 @@ FAILURES = ["outside", "changed", "missing"]
 #: Tables keep six significant digits, so equal figures can differ by this share.
 _ROUNDING = 1e-5
 _SHOWN = 10
-_HEADER = ",".join(COLUMNS).encode()
 
 
 def verify(
@@ -46,21 +43,19 @@ def verify(
     The whole comparison goes to ``runs/verify/<study>.csv``.
     """
     check_name("study", study, parameters.studies())
-    if not atomic_folder.current(project.published() / study, "run.json").exists():
+    if not writing.current(project.published() / study, "run.json").exists():
         raise FileNotFoundError(f"{study} has no published run to compare with.")
     published = Results(project.published() / study)
     published.check_tables()  # before any work
     output = project.run_folder(None, "verify", study)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    path = output.with_name(f"{study}.csv")
-    if not force and path.exists() and path.read_bytes().splitlines()[:1] != [_HEADER]:
-        atomic_folder.refuse([path])
-    path.unlink(missing_ok=True)
+    writing.check(path := output.with_name(f"{study}.csv"), job := f"verify {study}", force)
+    path.unlink(missing_ok=True)  # it would pass for this rerun's, if that fails
     rerun = Results(folder or _rerun(published, output, fresh, retrain, force))
     if rerun.record["study"] != study:
         raise ValueError(f"{folder} is a run of {rerun.record['study']}, not of {study}.")
     report = compare(published, rerun)
-    write_table(path, report)
+    write_table(text := io.StringIO(), report)
+    writing.write(path, text.getvalue().encode(), job, force)
     lines = [*_summary(report), "", *_remarks(published, rerun), _scope(folder, fresh, retrain)]
     statuses = set(report["status"])
     judged = bool(statuses - {"equal", "unequal", "extra"}) or statuses == {"equal"}
@@ -90,34 +85,28 @@ def compare(published: Results, rerun: Results) -> pd.DataFrame:
 def _rerun(published: Results, output: Path, fresh: bool, retrain: bool, force: bool) -> Path:
     """Run with the published values. A parameter that was added since follows the profile."""
     study = published.record["study"]
-    profile = published.record.get("profile", parameters.DEFAULT_PROFILE)
+    profile = parameters.nearest_profile(published.record["profile"])
     usual = parameters.defaults(study) | parameters.resolve(study, profile, {})
     wanted = {**published.parameters, **({"retrain": True} if retrain else {})}
     changes = {name: value for name, value in wanted.items() if usual.get(name, value) != value}
     emptied: dict[str, Any] = {name: {} for name in changes if isinstance(changes[name], dict)}
-    with atomic_folder.exclusive(output, "verify"):
-        shutil.rmtree(output / ".cache", ignore_errors=True)  # what a killed one left
-        with _empty_cache(output / ".cache") if fresh or retrain else nullcontext():
+    with writing.exclusive(output, "verify"), writing.scratch(output / "cache") as empty:
+        variables = _empty_cache(empty) if fresh or retrain else {}
+        with patch.dict(os.environ, variables):
             return execution.run(study, profile, ChainMap(changes, emptied), output, force)
 
 
-@contextmanager
-def _empty_cache(folder: Path) -> Iterator[None]:
-    """Give the kernel a cache that holds only the downloaded data sets, and delete it after."""
+def _empty_cache(folder: Path) -> dict[str, str]:
+    """Return the variables that give a kernel this cache, and the downloaded data sets."""
     from oodlib._utils import cache
 
-    folder.mkdir()
-    (folder / "data").symlink_to(cache.directory() / "data")
-    try:
-        with patch.dict(os.environ, OODLIB_CACHE=str(folder)):
-            yield
-    finally:
-        shutil.rmtree(folder)
+    data = os.pathsep.join(map(str, cache.data_folders()))
+    return {"OODLIB_CACHE": str(folder), "OODLIB_DATA": data}
 
 
 def _judge(name: str, published: Results, rerun: Results) -> Iterator[dict[str, Any]]:
     old, new = published[name], rerun[name]
-    said = [run.record.get("declarations", {}).get(name, {}) for run in (published, rerun)]
+    said = [run.record["declarations"].get(name, {}) for run in (published, rerun)]
     declared = (said[1] | said[0]).get("intervals", {})
     intervals = {x: ends for x, ends in declared.items() if {x, *ends} <= {*old}}
     if "intervals" not in said[0]:  # a rerun cannot take a published interval out of the check
@@ -128,7 +117,7 @@ def _judge(name: str, published: Results, rerun: Results) -> Iterator[dict[str, 
         # Only a claim's wording names it. One on a figure without an error has no interval.
         old = old.assign(low=old["low"].where(old["low"] != old["high"]))
         figures, labels = {"value": ("low", "high")}, ["claim"]
-        if protocol(published) == protocol(rerun):
+        if published.record["protocol"] == rerun.record["protocol"]:
             figures["verdict"] = None
     elif figures:
         keys = [s["keys"] for s in said if "keys" in s and {*s["keys"]} <= {*old} & {*new}]
@@ -230,7 +219,7 @@ def _summary(report: pd.DataFrame) -> Iterator[str]:
 
 def _remarks(published: Results, rerun: Results) -> Iterator[str]:
     """Name what could explain a difference."""
-    if (rules := protocol(published)) != protocol(rerun):
+    if (rules := published.record["protocol"]) != rerun.record["protocol"]:
         yield f"Verdicts are not compared: the published run has the rules of protocol {rules}."
     old, new = published.parameters, rerun.parameters
     if names := [name for name in {**old, **new} if old.get(name) != new.get(name)]:

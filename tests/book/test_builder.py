@@ -1,5 +1,6 @@
 """One real build, of a small project that holds a new study and nothing that is published."""
 
+import json
 import os
 import shutil
 import sys
@@ -8,7 +9,7 @@ import threading
 import pytest
 import yaml
 
-from oodlib._utils import project
+from oodlib._utils import project, writing
 from oodlib.book import builder
 from oodlib.results import Results
 from oodlib.workflow import scaffold
@@ -52,10 +53,7 @@ def test_a_new_study_runs_and_appears_and_the_build_prints_only_progress(home, c
     assert 'href="chapters/my_study.html"' in article and "beats MSP" in article
     chapter = (front.parent / "chapters" / "my_study.html").read_text()
     assert "Your run at the quick profile" in chapter and "published run" not in chapter
-    assert not builder._foreign(front.parent)
-    (front.parent / ".checksums.json").unlink()  # as the first version left it
-    shutil.rmtree(front.parent / "data")
-    assert not builder._foreign(front.parent)
+    writing.check_all(front.parent, writing.checksums(front.parent), "book")
 
 
 def test_a_build_keeps_the_users_files_in_the_site(home, monkeypatch):
@@ -66,8 +64,11 @@ def test_a_build_keeps_the_users_files_in_the_site(home, monkeypatch):
         return built
 
     monkeypatch.setattr(builder, "_render", render)
+    (site := home / "book" / "_build" / "html").mkdir(parents=True)
+    (site / "index.html").write_text("built before receipts")
+    (site / ".checksums.json").write_text(json.dumps(writing.checksums(site)))
     pages = ["index.html", "old.html"]
-    site = builder.build().parent
+    builder.build()
     (site / "CNAME").write_text("mine")
     pages = ["index.html"]
     builder.build()
@@ -75,6 +76,7 @@ def test_a_build_keeps_the_users_files_in_the_site(home, monkeypatch):
     pages = ["index.html", "CNAME"]
     with pytest.raises(FileExistsError, match=r"CNAME.+--force"):
         builder.build()
+    shutil.rmtree(*site.glob("new.*"))
     pages = None  # so that a build which starts would fail
     (site / "index.html").write_text("edited")
     with pytest.raises(FileExistsError, match=r"index\.html.+--force"):

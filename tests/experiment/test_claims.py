@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from oodlib.book import report
 from oodlib.experiment import claims
 from oodlib.experiment.recording import Run
-from oodlib.results import Results, write_record
+from oodlib.results import Results
 
 
 def found(difference, outcome="win", seed_min=0.0):
@@ -72,15 +74,8 @@ def test_our_predictions_are_listed_apart(run, monkeypatch):
         assert [words in table for words in ("Theirs.", "Mine.")] == expected
 
 
-def test_a_run_of_the_first_protocol_says_so_and_has_our_predictions_apart(run):
-    run.claim("Theirs.", "By 3.", "", found(0.02), "")
-    run.claim("Mine.", "Nothing: this is our own guess.", "", found(-0.02, "loss"), "")
-    assert run.claims.columns[-1] == "caveat"
-    record = finished(run).record
-    assert "protocol 1" not in report.banner(Results(run.folder)).data
-    write_record(run.folder, {name: record[name] for name in record if name != "protocol"})
-    old = Results(run.folder)
-    assert claims.read(old).verdict.tolist() == ["reproduced", "failed"]
-    assert old["claims"].verdict.tolist() == ["reproduced", "not reproduced"]
+def test_a_run_of_the_first_protocol_says_so(run):
+    old = Results(Path(__file__).parents[1] / "fixtures" / "format1" / "results")
     assert "but not the training seeds" in report.banner(old).data
-    assert "nan" not in report.claims(old).data
+    assert "reproduced" in report.claims(old).data and "nan" not in report.claims(old).data
+    assert "protocol 1" not in report.banner(finished(run)).data

@@ -69,16 +69,16 @@ def test_scoreboards_and_claims_declare_themselves_as_far_as_that_stays_true(run
 
 
 def test_a_second_run_all_records_only_the_parameters(tmp_path):
-    def run_all(parameters):
-        for cell in (parameters, "run = Run('demo', globals())", "count, seed = 3, 0"):
-            kernel["_ih"].append(cell)  # IPython's history
-            exec(cell, kernel)
+    def run_all(parameters, end="run.finish()"):
+        exec(f"{parameters}\noutput_dir = {str(tmp_path)!r}", kernel)
+        exec(f"run = Run('demo', globals())\ncount, n_sets = 3, 0\n{end}", kernel)
         return kernel["run"].parameters
 
-    kernel, output = {"Run": Run, "_ih": []}, f"output_dir = {str(tmp_path)!r}"
-    assert run_all(f"rate = 1\n{output}") == {"rate": 1}
-    assert run_all(f"rate = 2\n{output}") == {"rate": 2}
-    assert run_all(f"rate = 2\nadded = 5\n{output}") == {"rate": 2, "added": 5}
+    kernel = {"Run": Run}
+    assert run_all("rate = 1", end="") == {"rate": 1}
+    assert run_all("rate = 2") == {"rate": 2}
+    for _ in range(2):
+        assert run_all("rate = 2\nadded = 5") == {"rate": 2, "added": 5}
 
 
 def test_a_path_and_a_range_are_parameters_too(tmp_path, monkeypatch):

@@ -49,7 +49,8 @@ def made(folder, unknown, old=False, study="demo", ood="x", **parameters):
     run.table("metrics", board.metrics())
     run.finish()
     if old:
-        write_record(run.folder, Results(folder).record | {"files": {}, "declarations": {}})
+        (run.folder / "scores.parquet").unlink()
+        write_record(run.folder, Results(folder).record | {"declarations": {}})
     return Results(folder)
 
 
@@ -188,7 +189,7 @@ def test_the_command_replaces_only_what_it_wrote(home, oodlib, odd):
     assert "auroc.png" in oodlib(*command).stderr and not (home / "out" / "auroc.tex").exists()
     assert oodlib(*command, "--force").stdout == (home / "out" / "auroc.tex").read_text()
     assert (home / "out" / "auroc.pdf").read_bytes().startswith(b"%PDF")
-    assert export.check(home / "out", ["auroc.tex", "auroc.pdf", "auroc.png"], force=False)
+    assert oodlib(*command).exit_code == 0
     (home / "out" / "auroc.tex").write_text("edited")
     assert "Refusing" in oodlib(*command).stderr
 

@@ -1,15 +1,18 @@
 """The command line, on a small project of its own and real kernels."""
 
 import json
+import os
 import subprocess
 import sys
 
+import jupytext
 import nbformat
 import pandas as pd
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from oodlib import results
+from oodlib._utils import tables
 from oodlib.book import report
 from oodlib.experiment.recording import Run
 from oodlib.results import Results
@@ -84,7 +87,7 @@ def test_a_run_replaces_the_last_one_but_not_the_users_files(home, oodlib):
     assert (folder / "notes.txt").read_text() == "mine" and (folder / "link").is_symlink()
     assert not (home / "book").exists()
     assert "output_dir = None" in nbformat.read(folder / "demo.ipynb", 4).cells[2].source
-    execution.check_output("demo", folder, force=False)
+    execution.prepare("demo", "quick", {}, folder, force=False)
 
 
 def test_a_failed_run_names_the_cell_and_leaves_earlier_results(home, oodlib):
@@ -92,7 +95,21 @@ def test_a_failed_run_names_the_cell_and_leaves_earlier_results(home, oodlib):
     failed = oodlib("run", "demo", "-p", "rate", "0")
     assert failed.exit_code == 1
     assert all(part in failed.output for part in ("In [3]", "1 / rate", "ZeroDivisionError"))
-    assert contents(folder) == before
+    after = contents(folder)
+    assert b"ZeroDivisionError" in after.pop("failed.ipynb") and after == before
+    assert not (finished(folder, 0.2) / "failed.ipynb").exists()
+
+
+@pytest.mark.parametrize(("old", "new"), [("rate = 0.5", "rate = 1"), ("\ndel ", "\n    del ")])
+def test_an_edit_to_the_twin_is_never_passed_over(home, oodlib, no_kernel, old, new):
+    notebook, twin = home / "notebooks" / "demo.ipynb", home / "notebooks" / "demo.py"
+    jupytext.write(jupytext.read(notebook), twin, fmt="py:percent")
+    assert oodlib("run", "demo").exit_code == 0
+    twin.write_text(twin.read_text().replace(old, new))
+    refused = oodlib("run", "demo")
+    assert refused.exit_code == 1 and "jupytext --sync" in refused.output
+    os.utime(twin, (0, 0))  # now it is the notebook that has been edited
+    assert oodlib("run", "demo").exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -264,9 +281,9 @@ def test_results_from_a_newer_format_are_refused(home):
 
 def test_a_users_text_stays_text(tmp_path):
     table = pd.DataFrame({"id": ["=1+1", "'quoted", "NA", "<b>é,</b>"], "gap": [-1.5, 0, 1, 2]})
-    results.write_table(tmp_path / "t.csv", table)
+    tables.write_table(tmp_path / "t.csv", table)
     assert "\n'=1+1,-1.5\n" in (tmp_path / "t.csv").read_text("utf-8")
-    pd.testing.assert_frame_equal(results.read_table(tmp_path / "t.csv"), table)
+    pd.testing.assert_frame_equal(tables.read_table(tmp_path / "t.csv"), table)
     assert "<b>" not in report.table(table).data
 
 

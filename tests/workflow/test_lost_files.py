@@ -2,15 +2,17 @@
 
 import json
 import os
+import shutil
+from pathlib import Path
 
 import nbformat
 import pandas as pd
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from oodlib._utils import project
+from oodlib._utils import project, writing
 from oodlib.experiment.recording import Run
-from oodlib.results import Results, write_record
+from oodlib.results import Results
 from oodlib.workflow import execution
 
 BODY = """import pandas as pd
@@ -21,6 +23,7 @@ run.table("metrics", pd.DataFrame({"auroc": [rate]}))
 run.table(extra, pd.DataFrame({"x": [1]}))
 run.finish()
 (run.folder / "figure.txt").write_text(str(rate))"""
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 TABLE = pd.DataFrame({"x": [1]})
 
 
@@ -48,7 +51,7 @@ def is_refused_before_any_work(oodlib, folder):
     before = contents(folder)
     refused = oodlib("run", "demo", "-o", folder)
     assert refused.exit_code == 1 and "--force" in refused.output
-    assert contents(folder) == before and not list(folder.glob("run.*/"))
+    assert contents(folder) == before and not list(folder.glob("new.*/"))
     assert oodlib("run", "demo", "-o", folder, "--force").exit_code == 0
     assert oodlib("run", "demo", "-o", folder, "-p", "rate", "1").exit_code == 0
     return Results(folder)["metrics"].auroc[0] == 1
@@ -76,48 +79,54 @@ def test_a_file_of_the_last_run_that_the_user_has_edited(oodlib, out, name):
     assert is_refused_before_any_work(oodlib, out)
 
 
-def test_a_users_file_with_the_name_of_a_table_that_the_notebook_is_seen_to_write(oodlib, home):
-    Run("demo", {"output_dir": "out"}).finish()
-    (home / "out" / "metrics.csv").write_text("mine")
-    assert is_refused_before_any_work(oodlib, home / "out")
+def test_a_run_that_was_copied_without_its_hidden_files_is_still_ours(oodlib, out, home):
+    copy = shutil.copytree(out, home / "copy", ignore=shutil.ignore_patterns(".*"))
+    assert oodlib("run", "demo", "-o", copy, "-p", "extra", "other").exit_code == 0
+    assert (copy / "other.csv").exists() and not (copy / "sizes.csv").exists()
 
 
 def test_a_clash_that_shows_only_at_the_end_loses_neither_side(oodlib, out):
     (out / "labels.csv").write_text("mine")
     before = contents(out)
     refused = oodlib("run", "demo", "-o", out, "-p", "extra", "labels")
-    (aside,) = out.glob("run.*/")
+    (aside,) = out.glob("new.*/")
     assert refused.exit_code == 1 and f"kept in {aside}" in refused.output
     assert contents(out) == before
     assert oodlib("run", "demo", "-o", out).exit_code == 0
     assert len(Results(aside)["labels"]) == 1 and (out / "labels.csv").read_text() == "mine"
 
 
-@pytest.mark.parametrize("edited", [False, True])
-def test_a_run_of_the_first_version_which_has_no_checksum_of_its_notebook(oodlib, out, edited):
-    (out / "demo.ipynb").write_text(json.dumps({"output_path": "out/.run.0a.new/demo.ipynb"}))
-    (out / "figure.txt").unlink()
-    record = Results(out).record
-    write_record(out, {k: v for k, v in record.items() if k not in ("files", "declarations")})
+@pytest.mark.parametrize("edited", [None, "metrics.csv", "demo.ipynb"])
+@pytest.mark.parametrize("sample", ["format1", "format1_late"])
+def test_a_releases_run_is_replaced_unless_it_was_edited(oodlib, home, sample, edited):
+    out = shutil.copytree(FIXTURES / sample / "results", home / "old")
+    if sample == "format1":  # as `oodlib run` left it, with no checksum of the notebook
+        (out / "demo.ipynb").write_text(json.dumps({"output_path": "old/.run.0a.new/demo.ipynb"}))
+        record = json.loads((out / "run.json").read_text()) | {"study": "demo", "profile": "quick"}
+        del record["checksum"]
+        record["checksum"] = writing.checksum(json.dumps(record).encode())
+        (out / "run.json").write_text(json.dumps(record))
     if edited:
-        os.utime(out / "demo.ipynb", (0, (out / "run.json").stat().st_mtime + 1))
-    assert oodlib("run", "demo", "-o", out).exit_code == edited
+        with (out / edited).open("a") as file:
+            file.write(" ")
+        os.utime(out / edited, (0, (out / "run.json").stat().st_mtime + 1))
+    assert oodlib("run", "demo", "-o", out).exit_code == bool(edited)
+    assert (out / "claims.csv").exists() == bool(edited)
 
 
 def test_a_notebook_replaces_no_file_of_the_users(out):
     run = Run("demo", {"output_dir": str(out)})
     (out / "labels.csv").write_text("mine")
-    with pytest.raises(FileExistsError, match=r"labels\.csv.+force=True"):
-        run.table("labels", TABLE)
     with pytest.raises(ValueError, match="plain file name"):
         run.table("../labels", TABLE)
     run.table("metrics", TABLE)
     (out / "metrics.csv").write_text("edited while it ran")
-    with pytest.raises(FileExistsError, match="The new run is kept in"):
+    with pytest.raises(FileExistsError, match=r"force=True.+kept in"):
         run.finish()
     assert (out / "metrics.csv").read_text() == "edited while it ran"
     Run("demo", {"output_dir": str(out)}, force=True).finish()
     assert contents(out).keys() == {"run.json", "labels.csv", "metrics.csv"}
+    Run("demo", {"output_dir": str(out)}).finish()  # the edited table is now the user's own
 
 
 @pytest.mark.parametrize("options", [[], ["--profile", "standard", "-p", "rate", "0.1"]])
@@ -135,8 +144,9 @@ def test_a_standard_run_is_not_published_over_unasked(oodlib, options):
 def test_verify_replaces_only_its_own_report(oodlib, out, home):
     execution.publish(out)
     assert [oodlib("verify", "demo").exit_code for _ in range(2)] == [0, 0]
-    (report := home / "runs" / "verify" / "demo.csv").write_text("mine")
-    assert "--force" in oodlib("verify", "demo").output and report.read_text() == "mine"
+    report = home / "runs" / "verify" / "demo.csv"
+    report.write_text(noted := report.read_text() + "checked by hand")
+    assert "--force" in oodlib("verify", "demo").output and report.read_text() == noted
     assert oodlib("verify", "demo", "--force").exit_code == 0
 
 

@@ -13,7 +13,7 @@ import oodlib
 from oodlib import cli
 from oodlib._utils import project
 from oodlib.book import report
-from oodlib.workflow import execution, parameters, scaffold
+from oodlib.workflow import parameters, scaffold
 
 
 def test_a_wheel_lays_out_a_whole_project(tmp_path, monkeypatch):
@@ -99,16 +99,3 @@ def test_a_new_study_is_never_written_into_the_installation(tmp_path, monkeypatc
 def test_the_citation_names_this_version():
     citation = yaml.safe_load((project.root() / "CITATION.cff").read_bytes())
     assert citation["version"] == oodlib.__version__
-
-
-def test_a_run_says_that_an_edit_of_the_twin_is_not_in_the_notebook(home, monkeypatch, caplog):
-    def stop(*_, **__):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(execution.papermill, "execute_notebook", stop)
-    twin = home / "notebooks/toys.py"
-    for edit in ("", "\n# %%\nprint(1)\n"):
-        twin.write_text(twin.read_text() + edit)
-        with pytest.raises(KeyboardInterrupt):
-            execution.run("toys", "quick", {})
-        assert ("jupytext --sync" in caplog.text) == bool(edit)

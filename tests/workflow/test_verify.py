@@ -7,8 +7,9 @@ import torch
 from nbformat.v4 import new_code_cell, new_notebook
 
 from oodlib._utils import cache, project
+from oodlib._utils.tables import read_table
 from oodlib.experiment.recording import Run
-from oodlib.results import Results, read_table, write_record
+from oodlib.results import Results, write_record
 from oodlib.workflow import execution, parameters, verify
 
 PARAMETERS = "seeds = [0]\nrate = 0.1\nretrain = False\noutput_dir = None"
@@ -17,7 +18,7 @@ from oodlib._utils import cache
 from oodlib.experiment.recording import Run
 
 run = Run("demo", globals())
-assert (cache.directory() / "data" / "downloaded").exists()
+assert any((folder / "downloaded").exists() for folder in cache.data_folders())
 auroc = rate + cache.tensors("scores", "a", lambda: {"x": torch.tensor(0.0)})["x"].item()
 columns = {"seed": seeds, "auroc": auroc, "auroc_low": auroc - 0.01, "auroc_high": auroc + 0.01}
 run.table("metrics", pd.DataFrame(columns))
