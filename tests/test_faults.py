@@ -25,7 +25,7 @@ from filelock import FileLock
 from nbformat.v4 import new_code_cell, new_notebook
 from PIL import Image
 
-from oodlib import cli, training
+from oodlib import cli
 from oodlib._utils import cache, writing
 from oodlib.book import report
 from oodlib.data import official, parquet, sources
@@ -103,7 +103,7 @@ def study(output, detectors=("msp", "odin"), fault=None, force=False):
         original = getattr(owner, name)
         setattr(owner, name, call)
 
-    counted(training.Recipe, "rate", "steps")
+    counted(torch.autograd, "backward", "steps")
     counted(protocol, "extract", "extractions")
     counted(torch.autograd, "grad", "nudges")
     counted(sources, "to_tensors", "decodings")
