@@ -9,6 +9,7 @@ from torch import nn
 
 from oodlib.activations import Activations
 from oodlib.extraction.batches import Buffer, Images, first_rows, in_order, unpack
+from oodlib.extraction.heads import Reading
 from oodlib.extraction.hooks import hooked
 
 __all__ = ["extract"]
@@ -56,6 +57,8 @@ def extract(
     """
     if isinstance(loader, torch.Tensor | np.ndarray):
         raise TypeError("extract takes batches, not one tensor. Pass inputs.split(128).")
+    if check:
+        _check_norms(model)
     known: dict[str, Any] = {}
     if isinstance(loader, Images):
         known["ids"] = loader.ids
@@ -71,11 +74,11 @@ def extract(
         if keep_images and isinstance(inputs, dict):
             raise ValueError(f"keep_images needs one input tensor, but there are {list(inputs)}.")
         kept = {"images": inputs.detach().clone()} if keep_images else {}
-        few = first_rows(inputs) if check and not buffers else None
+        few = [first_rows(inputs), first_rows(inputs)] if check and not buffers else []
         with hooked(model, blocks, features, output, energies) as read, torch.no_grad():
             rows = read(inputs) | kept
-            if few is not None:
-                _check_repeatable(rows, read(few))
+            if few:
+                _check_repeatable(rows, *map(read, few))
             linear = {k: rows.pop(k) for k in ("weight", "bias") if k in rows}
             if not (buffers and linear):  # it must be linear on every batch
                 head = {name: tensor.clone() for name, tensor in linear.items()}
@@ -99,18 +102,32 @@ def extract(
     return bare.with_rows(fields)
 
 
-def _check_repeatable(whole: dict[str, torch.Tensor], again: dict[str, torch.Tensor]) -> None:
-    """Compare what a batch gave with what its first rows gave on their own."""
-    for name in ("logits", "features"):
-        if name not in whole or name not in again:
-            continue
-        second = again[name]
-        first = whole[name][: len(second)]
-        # Rounding depends on the batch too, and bfloat16 has under three digits.
-        room = 0.05 if first.equal(first.bfloat16().to(first.dtype)) else 0.01
-        if first.shape != second.shape or (first - second).norm() > room * first.norm():
+def _check_norms(model: nn.Module) -> None:
+    """Find BatchNorm that reads its batch. A first batch of one input would not show it."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
             raise ValueError(
-                f"The model's {name} depend on the rest of the batch or on chance: the same input "
-                "gave two results. Look for BatchNorm with track_running_stats=False, dropout or "
-                "noise that stays on after eval(), or a layer that lacks batch_first=True."
+                f"The model's output depends on the rest of the batch: its BatchNorm {name!r} "
+                "keeps no running statistics. Train it with track_running_stats=True."
             )
+
+
+def _check_repeatable(whole: Reading, once: Reading, twice: Reading) -> None:
+    """Compare a batch with two passes of its first rows. Only the first rounds in another way."""
+    for name in sorted({"logits", "features"} & whole.keys() & once.keys() & twice.keys()):
+        found = once[name]
+        room = 0.05 if found.equal(found.bfloat16().to(found.dtype)) else 0.01  # by its digits
+        if _differ(found, twice[name], room / 100):
+            raise ValueError(
+                "The model's output depends on chance: the same batch gave two results. Look for "
+                "dropout or noise that stays on after eval()."
+            )
+        if _differ(found, whole[name][: len(found)], room):
+            raise ValueError(
+                "The model's output for an input depends on the rest of the batch. Look for a "
+                "statistic of the whole batch, or a layer that lacks batch_first=True."
+            )
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor, room: float) -> bool:
+    return first.shape != second.shape or bool((first - second).norm() > room * first.norm())

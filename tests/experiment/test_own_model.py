@@ -215,7 +215,7 @@ def test_weights_load_as_people_save_them(net, form):
         ({"std": [1, 1]}, "one for each of 3 channels"),
         ({"channels": 1, "std": 1}, "cannot read images of 16 px and 1 channels"),
         ({"trained_on": "digts:train"}, "Did you mean 'digits'"),
-        ({"factory": "my_net:Noisy"}, "rest of the batch or on chance"),
+        ({"factory": "my_net:Noisy"}, "depends on chance"),
         ({"weights": None}, "agrees with only"),
     ],
 )

@@ -19,7 +19,7 @@ def test_one_pass_gives_every_field(images):
     model, calls = models.create("tiny", 4).eval(), []
     model.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
     found = extract(model, DataLoader(TensorDataset(images, torch.arange(10)), batch_size=4))
-    assert sum(calls) == len(images) + 2  # the first two run again, as a check
+    assert sum(calls) == len(images) + 4  # the first two run twice more, as a check
     first = model.blocks[0](model.stem((images - 0.5) / 0.25))
     torch.testing.assert_close(found.logits, model(images))
     torch.testing.assert_close(found.features @ found.weight.T + found.bias, found.logits)

@@ -248,19 +248,20 @@ class Applied(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("layer", "size"),
+    ("layer", "size", "cause"),
     [
-        (nn.BatchNorm2d(3, track_running_stats=False), 24),
-        (nn.BatchNorm2d(3, track_running_stats=False), 2),
-        (Applied(lambda x: x - x.mean(0)), 24),
-        (Applied(nn.functional.dropout), 24),
-        (Applied(nn.functional.dropout), 1),
+        (nn.BatchNorm2d(3, track_running_stats=False), 24, "BatchNorm '0' keeps no running"),
+        (nn.BatchNorm2d(3, track_running_stats=False), 1, "BatchNorm '0' keeps no running"),
+        (Applied(lambda x: x - x.mean(0)), 24, "the rest of the batch"),
+        (Applied(nn.functional.dropout), 24, "chance"),
+        (Applied(nn.functional.dropout), 1, "chance"),
+        (Applied(lambda x: x * (1 + torch.randn_like(x) / 500)), 24, "chance"),
     ],
 )
-def test_a_model_that_depends_on_its_batch_or_on_chance_is_refused(layer, size, images):
+def test_a_model_that_depends_on_its_batch_or_on_chance_is_refused(layer, size, cause, images):
     model = nn.Sequential(layer, nn.Flatten(), nn.Linear(768, 3))
     batches = (images * torch.arange(1, 25)[:, None, None, None]).split(size)
-    with pytest.raises(ValueError, match="rest of the batch or on chance"):
+    with pytest.raises(ValueError, match=cause):
         extract(model, batches)
     assert len(extract(model, batches, check=False)) == 24
 
