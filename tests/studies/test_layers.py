@@ -11,7 +11,6 @@ from oodlib.book.exercises import agrees
 from oodlib.data import corrupt
 from oodlib.detectors.logits import energy
 from oodlib.experiment import Scoreboard, Setup, Trial
-from oodlib.models import pretrained
 from oodlib.studies import layers, layers_figures
 from oodlib.studies.layers import RULES, Network, class_token_logits, pool_by, with_final
 
@@ -91,7 +90,7 @@ def test_too_few_tuning_images_are_refused(trial):
 
 
 def read(name):
-    model = pretrained.load(name)
+    model = models.load(name)
     images = torch.randint(256, (20, 3, 8, 8), generator=torch.Generator().manual_seed(0)).byte()
     found = extract(model, [(images / 255, torch.arange(20) % 2)])
     return replace(found, images=images, model=model)

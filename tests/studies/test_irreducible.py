@@ -1,0 +1,80 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from oodlib.data import ImageSet, load, parquet
+from oodlib.experiment import Setup
+from oodlib.studies import irreducible, irreducible_figures
+
+
+@pytest.fixture
+def pair(tmp_path, monkeypatch):
+    """Two stored sets, whose splits all hold one and the same image besides their own."""
+    monkeypatch.setenv("OODLIB_DATA", str(tmp_path))
+    random = np.random.default_rng(0)
+    shared = random.integers(256, size=(1, 4, 4, 3), dtype=np.uint8)
+    for name in ("known", "unknown"):
+        for split in ("train", "test"):
+            rows, own = [], random.integers(256, size=(60, 4, 4, 3), dtype=np.uint8)
+            for number, pixels in enumerate([*shared, *own]):
+                Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+                rows.append((file.getvalue(), f"{number}.png", number % 2))
+            parquet.write(tmp_path / name / f"{split}.parquet", rows, [f"{name} a", f"{name} b"])
+    data, oods = Setup("tiny", 4, 1, test_images=10).load("known", ["unknown"])
+    return data, oods["unknown"]
+
+
+def test_every_image_is_scored_or_spare_and_none_is_both(pair):
+    data, ood = pair
+    known, unknown = map(irreducible.joined, irreducible.spare_images(data, ood))
+    ids = torch.cat([known.ids, unknown.ids, data.test.ids, ood.test.ids])
+    assert len(ids) == len(ids.unique()) == 4 * 60 + 1
+    assert torch.isin(known.ids[:51], load("known", "test", 4).ids).all()
+
+
+def test_the_ood_classes_take_the_place_of_half_the_training_images(pair):
+    data, ood = pair
+    unknown = irreducible.joined(irreducible.spare_images(data, ood)[1])
+    both, half = irreducible.with_ood_classes(data.train, unknown), len(data.train) // 2
+    assert len(both) == len(data.train)
+    added = both.select(["unknown a", "unknown b"])
+    assert torch.equal(added.ids, unknown.ids[-half:])
+    assert torch.equal(added.labels, unknown.labels[-half:])
+    assert len(irreducible.with_ood_classes(data.train, unknown[:3])) == len(data.train)
+
+
+def test_a_transformer_reads_a_whole_number_of_patches():
+    model = irreducible.backbone_at("untrained_vit", 50)
+    assert model.preprocessing(torch.rand(1, 3, 8, 8)).shape[-1] == 48
+    assert len(model.features(torch.rand(2, 3, 8, 8))) == 2
+    with pytest.raises(ValueError, match="16 px or more"):
+        irreducible.backbone_at("untrained_vit", 8)
+
+
+def test_classes_that_imagenet_has_under_any_of_its_names_are_dropped():
+    classes = ("lighthouse", "church/outdoor", "candy_store", "parking_lot")
+    images = ImageSet("scenes", torch.zeros(4, 3, 2, 2), torch.arange(4), torch.arange(4), classes)
+    kept = irreducible.unknown_to_imagenet(images)
+    assert kept.classes == ("parking_lot",) and kept.ids.tolist() == [3]
+
+
+def test_the_ends_of_an_interval_swap_when_auroc_becomes_error():
+    row = {"auroc": 0.75, "low": 0.5, "high": 0.875, "seed_min": 0.7, "seed_max": 0.8}
+    found = irreducible_figures.errors(pd.DataFrame([row]))
+    assert found.to_dict("records") == [{"error": 0.25, "low": 0.125, "high": 0.5}]
+
+
+def test_a_bound_is_the_lowest_error_and_falls_from_a_tenth_of_the_images():
+    def bound(images, auroc):
+        same = {"model": "m", "id": "a", "ood": "b", "detector": "d", "seed_min": 0, "seed_max": 1}
+        points = {"images": images, "auroc": auroc, "low": 0.0, "high": 1.0}
+        return irreducible_figures.bounds(pd.DataFrame(points | same)).iloc[0]
+
+    found = bound([10, 100, 500, 1000], [0.5, 0.625, 0.875, 0.75])
+    assert (found.error, found.images, found.most_images, found.falls) == (0.125, 500, 1000, 0.25)
+    assert found.early_images == 100
+    assert np.isnan(bound([200, 1000], [0.75, 0.75]).falls)
