@@ -65,6 +65,7 @@ class Run:
         self._class_names: dict[str, dict[str, Any]] = {}
         self._commit = _git_commit()
         self._started = time.monotonic()
+        print(f"Networks run on {hardware.device()}: {hardware.describe()}.", file=sys.stderr)
 
     def used(self, trial: Trial, keep_checkpoint: bool = False) -> None:
         """Record a trial's data digests and checkpoint. A kept checkpoint can be published."""

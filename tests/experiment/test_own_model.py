@@ -100,7 +100,8 @@ def test_the_record_names_the_model_its_digest_and_the_notes(net, capsys):
     results = Results("out")
     assert results.record["model"] == {"name": "my_net:Net", "digest": trial.about["digest"]}
     assert "a leak cannot be ruled out" in results.record["notes"][-1]
-    assert results.record["notes"][-1] in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert results.record["notes"][-1] in said and results.record["processor"] in said
     assert list(results["claims"].loc[0, ["verdict", "caveat"]]) == [
         "not tested",
         "It needs training.",
