@@ -103,6 +103,10 @@ class Results:
             labels: Enough of them to name one entry, as in ``id="cifar10", ood="textures",
                 detector="msp", seed=0``. :meth:`scored` lists the entries.
 
+        A table that was joined to another has no scores under its own name, and a row that is a
+        mean has those of its entries: :meth:`scored` finds both by their labels. An AUROC that
+        no ``Scoreboard`` computed, such as a formula's, has none.
+
         Returns:
             ``image_id``, a digest of the pixels; ``label``, the image's class in its own set, or
             -1; ``is_ood``; and ``score``, to six digits, or more where its rank needs them.

@@ -2,7 +2,8 @@
 
 A table declares its keys and intervals to ``Run.table``, and either run's declaration serves both.
 They are guessed where neither has one. A figure whose name ends in ``seconds`` is a timing: it
-belongs to one machine, and is never judged.
+belongs to one machine, and is never judged. Nor is a table without intervals, unless no table has
+any: then all must be equal.
 """
 
 import io
