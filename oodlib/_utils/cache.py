@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
+from oodlib._utils import writing
 from oodlib._utils.writing import atomic
 
 Tensors = dict[str, torch.Tensor]
@@ -118,8 +118,7 @@ def lock(path: Path) -> Iterator[None]:
 
 def sweep(path: Path) -> None:
     """Delete the scratch of :func:`atomic` for this path, under any suffix. Hold its lock first."""
-    for leftover in path.parent.glob(f".{glob.escape(path.stem)}.*.part"):
-        shutil.rmtree(leftover, ignore_errors=True)
+    writing.sweep(path.parent, f"{glob.escape(path.stem)}.*")
 
 
 @contextmanager

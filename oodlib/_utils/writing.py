@@ -128,10 +128,15 @@ def current(folder: Path, name: str) -> Path:
 @contextmanager
 def scratch(path: Path) -> Iterator[Path]:
     """Yield a hidden, free path that goes when the block ends, as do those left by a kill."""
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.????????.part"):
-        shutil.rmtree(leftover, ignore_errors=True)
+    sweep(path.parent, f"{glob.escape(path.name)}.????????")
     with _beside(path) as free:
         yield free
+
+
+def sweep(folder: Path, pattern: str = "*") -> None:
+    """Delete the scratch that killed processes left in a folder. Nobody may be writing it now."""
+    for leftover in folder.glob(f".{pattern}.part"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 @contextmanager

@@ -131,6 +131,7 @@ def publish(folder: Path, with_models: bool = False, force: bool = False) -> Pat
             (staged / name).write_bytes(data)
         note = _publish_scores(made, staged / score_file.NAME)
         results.write_record(staged, made.record | {"scores_note": note})
+        writing.sweep(models)
         for name, data in checkpoints.items():
             writing.write(models / name, data, results.job(study), force)
     return target
