@@ -2,18 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from types import GenericAlias
 from typing import Any
 
-from oodlib._utils.names import check_name
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic refuses the one of Python 3.11
 
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list, such as [a, b]",
-    dict: "a mapping, such as {a: b}",
-}
+from oodlib._utils.names import check_name
 
 
 def typical_entry(example: Any) -> Any:
@@ -48,23 +43,28 @@ def check_kind(name: str, value: Any, example: Any) -> None:
         example = {"default": 1} if isinstance(value, dict) else 1
     if name.rpartition("_")[2] == "detectors" and isinstance(example, list):
         example = []  # an entry has several forms, which check_values knows
-    if example is None:
-        return
-    example = list(example) if isinstance(example, tuple) else example
-    if type(value) is not type(example) and (type(value), type(example)) != (int, float):
-        hint = ""
-        if isinstance(example, str) and isinstance(value, int | float):
-            hint = " Put it in quotes."
-        elif type(example) in (int, float) and isinstance(value, str) and value[:1].isdigit():
-            hint = " Write it as in 1000 or 0.5: no quotes, commas or leading zeros."
-        raise ValueError(f"{name} must be {_KINDS[type(example)]}, not {value!r}.{hint}")
-    if isinstance(value, list):
-        for item in value:
-            check_kind(f"Each entry of {name}", item, typical_entry(example))
-    elif isinstance(value, dict):
-        known = settings(name, example)
-        for key, item in value.items():
-            check_kind(f"{name}[{key!r}]", item, known.get(key, typical_entry(example)))
+    try:
+        TypeAdapter(_kind(name, example)).validate_python(value, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = name + "".join(f"[{step!r}]" for step in first["loc"])
+        wanted = first["msg"].removeprefix("Input ")
+        raise ValueError(
+            f"{place} {wanted}, not {first['input']!r}. Write a list as [a, b], a mapping as "
+            "{a: b}, and a number with no quotes, commas or leading zeros."
+        ) from None
+
+
+def _kind(name: str, example: Any) -> Any:
+    """Return the type that a default stands for."""
+    if known := settings(name, example):
+        entries = {str(key): _kind("", entry) for key, entry in known.items()}
+        return TypedDict("Settings", entries, total=False)  # type: ignore[operator]
+    if isinstance(example, dict):
+        return GenericAlias(dict, (str, _kind("", typical_entry(example))))
+    if isinstance(example, list | tuple):
+        return GenericAlias(list, _kind("", typical_entry(list(example))))
+    return Any if example is None else type(example)
 
 
 def check_values(values: Mapping[str, Any]) -> None:

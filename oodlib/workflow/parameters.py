@@ -55,7 +55,9 @@ def parse_option(name: str, text: str, example: Any) -> Any:
         raise ValueError(f"The value of {name} is empty.")
     if _is_text(name, example) and not re.match(r"""['"[{]|(None|null)$""", text):
         return text
-    return parse(text, f"The value of {name}", _example(name, example))
+    value = parse(text, f"The value of {name}", _example(name, example))
+    # YAML would cut a path at " #".
+    return text if isinstance(value, str) and text[0] not in "'\"" else value
 
 
 def parse_sweep(name: str, text: str, example: Any) -> list[Any]:

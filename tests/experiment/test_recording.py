@@ -90,9 +90,9 @@ def test_a_path_and_a_range_are_parameters_too(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"recipe": {"flip": "False"}}, "must be true or false"),
-        ({"id_set": 2024}, "id_set must be text"),
-        ({"ood_sets": [2024]}, "ood_sets must be text"),
+        ({"recipe": {"flip": "False"}}, "should be a valid boolean"),
+        ({"id_set": 2024}, "id_set should be a valid string"),
+        ({"ood_sets": [2024]}, "ood_sets should be a valid string"),
     ],
 )
 def test_a_notebook_refuses_a_setting_of_the_wrong_type(tmp_path, wrong, message):

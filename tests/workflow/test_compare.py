@@ -69,9 +69,9 @@ def test_a_grid_runs_each_combination_and_can_be_run_again(home, oodlib, no_kern
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["draws", "[2, many]"], "draws must be a whole number"),
+        (["draws", "[2, many]"], "draws should be a valid integer"),
         (["detectors", "[[msp], [kmn]]"], "Did you mean 'knn'"),
-        (["detectors", "[msp, knn]"], "detectors must be a list"),
+        (["detectors", "[msp, knn]"], "detectors should be a valid list"),
         (["draw", "[2]"], "Did you mean 'draws'"),
         (["draws", "2"], "needs a list"),
         (["draws", "[]"], "needs a list"),

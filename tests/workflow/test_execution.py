@@ -122,22 +122,22 @@ def test_an_edit_to_the_twin_is_never_passed_over(home, oodlib, no_kernel, old, 
         (["demo", "-p", "pairs", "{digits: [foto]}"], "Did you mean 'photos'"),
         (["demo", "-p", "pairs", "{digits: [svhn]}"], "oodlib download svhn"),
         (["demo", "-p", "pairs", "{digits: [digits]}"], "both the ID set and an OOD set"),
-        (["demo", "-p", "pairs", "{digits: photos}"], "must be a list"),
+        (["demo", "-p", "pairs", "{digits: photos}"], "should be a valid list"),
         (["demo", "-p", "epochs", "{default: 2, digit: 1}"], "Did you mean 'digits'"),
-        (["demo", "-p", "seeds", "0"], "must be a list"),
+        (["demo", "-p", "seeds", "0"], "should be a valid list"),
         (["demo", "-p", "seeds", "[0, 0]"], "none twice"),
         (["demo", "-p", "seeds", "[0"], "not valid YAML"),
-        (["demo", "-p", "rate", "0,5"], "must be a number"),
+        (["demo", "-p", "rate", "0,5"], "should be a valid number"),
         (["demo", "-p", "seeds", "[010]"], "leading zeros"),
         (["demo", "-p", "seeds", "[1,000]"], "not '000'"),
         (["demo", "-p", "epochs", "1,000"], "commas"),
-        (["demo", "-p", "epochs", "1:30"], "must be a whole number"),
+        (["demo", "-p", "epochs", "1:30"], "should be a valid integer"),
         (["demo", "-p", "epochs", "{default: 2, ./pet: 9}"], "data set in epochs './pet'"),
-        (["demo", "-p", "rate", ".nan"], "must be a number"),
+        (["demo", "-p", "rate", ".nan"], "should be a valid number"),
         (["demo", "-p", "rate", ""], "is empty"),
         (["demo", "-p", "id_set", "2024"], "write './2024'"),
         (["demo", "-p", "pairs", "{2024: [photos]}"], "write './2024'"),
-        (["demo", "-p", "output_dir", "[a]"], "must be text"),
+        (["demo", "-p", "output_dir", "[a]"], "should be a valid string"),
         (["demo", "-o", "other"], "holds a run of other"),
         (["demo", "-o", "book/results/demo"], "oodlib publish"),
         (["demo", "-o", "notebooks"], "not a run's"),
@@ -183,7 +183,8 @@ def test_each_file_overrides_the_last(home, oodlib, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"rate": NaN}', "must be a number"), ('{"a": 1, "a": 2}', "twice")]
+    ("text", "message"),
+    [('{"rate": NaN}', "should be a valid number"), ('{"a": 1, "a": 2}', "twice")],
 )
 def test_a_mistake_in_a_json_file_is_refused(home, oodlib, text, message):
     (home / "mine.json").write_text(text)
@@ -196,8 +197,8 @@ def test_a_mistake_in_a_json_file_is_refused(home, oodlib, text, message):
         ("{shard: {rate: 1}}", "Did you mean 'shared'"),
         ("{deme: {rate: 1}}", "Did you mean 'demo'"),
         ("{shared: {seed: [1]}}", "Did you mean 'seeds'"),
-        ("{shared: [rate]}", "must be a mapping"),
-        ("[demo]", "must be a mapping"),
+        ("{shared: [rate]}", "should be a valid dictionary"),
+        ("[demo]", "should be a valid dictionary"),
     ],
 )
 def test_a_mistake_in_a_profile_is_not_passed_over(home, profile, message):
@@ -226,6 +227,15 @@ def test_help_does_not_import_torch():
         "import sys, oodlib.cli, oodlib.book.report, oodlib.plots; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    "words", ["run a", "list", "compare .", "verify a", "publish .", "book", "init a", "new a"]
+)
+def test_a_command_that_needs_the_book_extra_says_so_in_a_line(oodlib, monkeypatch, words):
+    monkeypatch.setitem(sys.modules, "papermill", None)
+    refused = oodlib(*words.split())
+    assert refused.exit_code == 1 and refused.output.count("\n") == 1 and "[book]" in refused.output
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

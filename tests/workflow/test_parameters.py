@@ -56,6 +56,8 @@ def home(tmp_path, monkeypatch, no_kernel):
         ("quick", "model", "{blocks: [1.10], mean: 0.5}", {"blocks": ["1.10"], "mean": 0.5}),
         ("quick", "model", "{factory: a:B, classes: [no]}", {"factory": "a:B", "classes": ["no"]}),
         ("quick", "model", "./saved", "./saved"),
+        ("quick", "model", r"C:\new\try #2", r"C:\new\try #2"),
+        ("quick", "recipe", "{learning_rate: 1e-3}", {"batch_size": 32, "learning_rate": 0.001}),
         ("quick", "pairs", "{letters: [digits]}", {"letters": ["digits"]}),
     ],
 )
@@ -80,19 +82,19 @@ def test_each_file_and_each_option_changes_its_own_entries(home, oodlib):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("recipe", '{flip: "False"}', "recipe['flip'] must be true or false, not 'False'"),
-        ("fine_tuning", "{flip: 0}", "must be true or false"),
-        ("recipe", "{batch_size: 0.5}", "must be a whole number"),
+        ("recipe", '{flip: "False"}', "recipe['flip'] should be a valid boolean, not 'False'"),
+        ("fine_tuning", "{flip: 0}", "should be a valid boolean"),
+        ("recipe", "{batch_size: 0.5}", "should be a valid integer"),
         ("recipe", "{shift:2}", "Did you mean 'shift'"),
         ("shape", "{widht: 8}", "Did you mean 'width'"),
-        ("alpha", "{digits:1}", "must be a number, not None"),
+        ("alpha", "{digits:1}", "should be a valid number, not None"),
         ("detectors", "[{knn: {kk: 5}}]", "Did you mean 'k'"),
         ("detectors", "[{layer_energy: {reading: row}}]", "Did you mean 'raw'"),
         ("detectors", "[{knn: {k: 5}}, knn(k=5)]", "has knn(k=5) twice"),
         ("detectors", "[nowhere:Mine]", "Cannot import 'nowhere:Mine'"),
         ("detectors", "[[knn]]", "no detector"),
-        ("detectors", "{knn: {k: 5}}", "must be a list"),
-        ("epochs", "{default: many}", "must be a whole number"),
+        ("detectors", "{knn: {k: 5}}", "should be a valid list"),
+        ("epochs", "{default: many}", "should be a valid integer"),
     ],
 )
 def test_a_wrong_entry_is_refused(home, oodlib, name, text, message):
