@@ -26,71 +26,125 @@ ood_sets = ["letters", "photos"]  # likewise; they need no classes
 backbone = "untrained_resnet"  # resnet18, dinov2_small, or any timm name; this one is random
 model = None  # or a trained network of yours, in its place: see "The model parameter" in the manual
 backbone_size = 16  # images are loaded at this size; 224 suits most pretrained networks
-embedding_columns = None  # for files of embeddings, as in {"labels": "species", "ignore": ["id"]}
 false_alarm_rate = 0.05  # the share of known images that may be flagged
 skipped_detectors = []  # ODIN alone costs three times all the rest, on large images
 extra_detectors = None  # beside ours, as in ["my_module:Mine", {"knn": {"k": 5}}]
+
+# Advanced
+embedding_columns = None  # for files of embeddings, as in {"labels": "species", "ignore": ["id"]}
 folder_sizes = [24, 160]  # images in each of the smaller folders that we draw
 class_counts = [1, 4]  # classes in each
 draws = 2  # folders of each kind
 output_dir = None  # by default runs/notebook/your_data
 
 # %%
-import warnings
 from dataclasses import replace
-from functools import partial
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import torch
 
 from oodlib import Activations, calibration, detectors, metrics, plots, statistics
-from oodlib.detectors.base import DegenerateFitWarning
-from oodlib.experiment.backbones import backbone_trial
-from oodlib.experiment.recording import Run
-from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.guarding import DEFAULT_DETECTOR
-from oodlib.guarding.fitting import hold_out
-from oodlib.studies.your_data.embeddings import embedding_trial, uses_embeddings
-from oodlib.studies.your_data.figures import by_folder_size
-from oodlib.studies.your_data.small_folders import (
-    COLUMNS,
-    INTERVALS,
-    draw_folders,
-    over_folders,
-    try_guard,
-)
+from oodlib.experiment import Run, Scoreboard, Setup
+from oodlib.studies import your_data, your_data_figures
+from oodlib.studies.your_data import DEFAULT, INTERVALS, over_folders
 
 run = Run("your_data", globals())
 plots.use_theme()
 
 # %% [markdown]
-# ## One forward pass
+# ## Part one: a detector in a few lines
 #
-# The backbone stays frozen, and gets a new linear head for your classes. With
-# [files of embeddings](../book/recipes/embeddings.md), that pass is already done, and no backbone is used.
+# A *trial* is a network with its data. The backbone stays frozen, and gets a new linear head for
+# your classes. [Files of embeddings](../book/recipes/embeddings.md) need no backbone.
 
 # %%
-if uses_embeddings(id_set, ood_sets, model, embedding_columns):
-    trial = embedding_trial(id_set, ood_sets, embedding_columns)
+embedded = your_data.uses_embeddings(id_set, ood_sets, model, embedding_columns)
+if embedded:
+    trial = your_data.embedding_trial(id_set, ood_sets, embedding_columns)
     run.note(f"{id_set} holds embeddings, so no backbone is used, and an image here is a row.")
 else:
-    trial = backbone_trial(backbone, id_set, ood_sets, backbone_size, model)
+    setup = Setup(image_size=backbone_size, backbone=backbone, model=model)
+    [trial] = setup.trials({id_set: ood_sets})
 calibration.threshold_rank(len(trial.calibration), false_alarm_rate)  # stops if there are too few
 run.used(trial)
 print(f"Accuracy on the known classes: {trial.accuracy:.1%}")
 
 # %% [markdown]
-# A poor accuracy is a warning: detectors that read the logits need a classifier that works. Each
-# image has one use, so we look at how many each part got.
+# A poor accuracy is a warning: detectors that read the logits need a classifier that works. Now
+# look at the images as they were loaded.
+
+# %% mystnb={"image": {"alt": "A row of known images, and a row from each OOD set."}}
+shown = {f"Known: {id_set}": trial.data.test}
+for name, data in trial.ood_data.items():
+    shown[f"OOD: {name}"] = data.test
+if not embedded:
+    plots.images(shown)
+
+# %% [markdown]
+# If colour or sharpness alone gives an OOD row away, every detector will look good on it.
+#
+# The backbone turns each image into a vector of *features*. The simplest detector scales them to
+# length 1, and takes the distance to the nearest training image. A higher score is more OOD.
+
+# %%
+train = Activations(features=trial.train.features[:500])
+
+
+def distance(images):
+    known = torch.nn.functional.normalize(train.features.double())
+    asked = torch.nn.functional.normalize(images.features.double())
+    return torch.cdist(asked, known).amin(1)
+
+
+known, unknown = trial.test[:300], trial.ood[ood_sets[0]][:300]
+print(f"AUROC {metrics.auroc(distance(known), distance(unknown)):.1%}")
+
+# %% [markdown]
+# The AUROC is the chance that an OOD image scores above a known one. On features alone, the
+# library's `nearest_neighbour` is this very distance.
+
+# %%
+library = detectors.create("nearest_neighbour").fit(train)
+assert torch.allclose(distance(unknown), library.score(unknown), atol=1e-3)
+
+# %% [markdown]
+# To flag images we need a threshold. We set it on the *calibration* images, which are known ones
+# that nothing was fitted on, so that about `false_alarm_rate` of them lie above it.
+
+# %% mystnb={"image": {"alt": "Histograms of the distance for known and OOD test images, with the threshold."}}
+threshold = calibration.threshold(distance(trial.calibration), false_alarm_rate)
+for name, images in {"Known": known, "OOD": unknown}.items():
+    flagged = (distance(images) > threshold).double().mean()
+    plt.hist(distance(images), 30, alpha=0.5, label=f"{name}: {flagged:.0%} flagged")
+plt.axvline(threshold, color="grey", ls=":")
+plt.xlabel("Distance to the nearest training image")
+plt.legend();
+
+# %% [markdown]
+# Known images right of the line are false alarms, and OOD images left of it are missed. That is all
+# that a guard does. Would another score part the two histograms better?
+#
+# ## Part two: every detector
+#
+# Each image has one use, so we first look at how many each part got.
 
 # %%
 rows = []
 for name, data in [(id_set, trial.data), *trial.ood_data.items()]:
-    rows += [{"set": name, "part": k, "images": len(images)} for k, images in vars(data).items()]
+    for part, images in vars(data).items():
+        rows.append({"set": name, "part": part, "images": len(images)})
 run.table("parts", pd.DataFrame(rows), keys=["set", "part"])
 
 # %% [markdown]
-# ## Fit every detector
+# The detectors are of four kinds, and the [manual](../book/manual/detectors.md) defines each one.
+#
+# - Some read the **logits**, and flag an image for which no class stands out: MSP, energy.
+# - Some measure how far the **features** lie from the training images': KNN, Mahalanobis.
+# - Some clip or prune the features, and then read the logits again: ReAct, ASH.
+# - Some join several scores, or read every block: fusion, and the guard's default, which weights
+#   the distance of part one by how unusual the blocks are.
 #
 # Yours join ours. Each goes by a label that holds its settings, such as `knn(k=5)`.
 
@@ -104,22 +158,21 @@ names = [name for name in dict.fromkeys([*detectors.names(), *yours]) if name no
 # set its threshold. A detector that cannot be fitted, most often for want of images, says why.
 
 # %%
-fitted, held_out, refused = {}, {}, dict.fromkeys(skipped, "It is in skipped_detectors.")
+fitted, held_out = {}, {}
+refused = dict.fromkeys(skipped, "It is in skipped_detectors.")
 for name in names:
-    detector = detectors.create(name)
     try:
-        with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
-            detector.fit(*hold_out(detector, trial.train))
-        held_out[name], fitted[name] = trial.score(detector, trial.calibration), detector
+        detector = your_data.fit_as_guard(name, trial.train)
+        held_out[name] = trial.score(detector, trial.calibration)
+        fitted[name] = detector
     except ValueError as error:
         refused[name] = str(error)
-
-# %%
-run.note(*(f"{name} is left out. {refused[name]}" for name in yours if name in refused))
+        if name in yours:
+            run.note(f"{name} is left out. {error}")
 run.table("left_out", pd.DataFrame(refused.items(), columns=["detector", "reason"]), ["detector"])
 
 # %% [markdown]
-# Others can be fitted, but warn that their scores may mean little. We keep them, and their warnings.
+# Others can be fitted, but warn that their scores may mean little. We keep those warnings.
 
 # %%
 rows = [(name, " ".join(each.warnings_)) for name, each in fitted.items() if each.warnings_]
@@ -129,9 +182,13 @@ run.table("warnings", pd.DataFrame(rows, columns=["detector", "warning"]), keys=
 # Now each detector scores the test parts.
 
 # %% mystnb={"image": {"alt": "Each detector's AUROC with its interval, with a mark for each OOD set."}}
+def enter(name, detector):
+    board.record(trial, name, lambda images: trial.score(detector, images), sees=detector.sees)
+
+
 board = Scoreboard()
 for name, detector in fitted.items():
-    board.record(trial, name, partial(trial.score, detector), sees=detector.sees)
+    enter(name, detector)
 run.table("metrics", board.metrics())
 order = run.table("means", board.summary([]).sort_values("auroc", ascending=False)).detector
 summary = board.summary().set_index("detector").loc[order].reset_index()
@@ -140,7 +197,7 @@ _ = plots.intervals(run.table("summary", summary), "detector", "ood")
 # %% [markdown]
 # The best mean is at the top. Where two lines overlap, your images are too few to trust the order.
 #
-# ## What a threshold would do
+# ### What a threshold would do
 #
 # An AUROC sums up every threshold, but in use you have one. We set it on the calibration part, and
 # count what it flags in each test part. The intervals are Wilson's.
@@ -152,17 +209,15 @@ for name in order:
     for source, images in {id_set: trial.test, **trial.ood}.items():
         found = statistics.share(trial.score(fitted[name], images)[None] > threshold)
         rows.append((name, source, found["share"], found["low"], found["high"]))
-
-# %%
 rates = pd.DataFrame(rows, columns=["detector", "set", "flagged", "low", "high"])
 run.table("flag_rates", rates, keys=["detector", "set"], intervals={"flagged": ("low", "high")})
 100 * rates.pivot_table("flagged", "detector", "set", sort=False).round(3)
 
 # %% [markdown]
-# The first column is false alarms, in per cent, and should lie near the rate that you asked for. The
-# others are the OOD images caught.
+# The first column is false alarms, in per cent, and should lie near the rate that you asked for.
+# The others are the OOD images caught.
 #
-# ## How few images are enough?
+# ### How few images are enough?
 #
 # From the training and calibration images we draw smaller folders. `try_guard` fits each detector
 # on one, by the functions of `oodlib guard fit`, with a new head and a new threshold. We keep only
@@ -173,26 +228,27 @@ pool = Activations.concatenate([trial.train, trial.calibration])
 pool, test = replace(pool, images=None), replace(trial.test, images=None)
 oods = {name: replace(images, images=None) for name, images in trial.ood.items()}
 rows = []
-for kind, folder in draw_folders(pool, folder_sizes, class_counts, draws):
+for kind, folder in your_data.draw_folders(pool, folder_sizes, class_counts, draws):
     for name in names:
-        rows += [kind | row for row in try_guard(name, folder, test, oods, false_alarm_rate)]
-tried = pd.DataFrame(rows, columns=COLUMNS)
+        for row in your_data.try_guard(name, folder, test, oods, false_alarm_rate):
+            rows.append(kind | row)
+tried = pd.DataFrame(rows, columns=your_data.COLUMNS)
 
 # %% [markdown]
 # We average over the folders of each kind. A detector counts only where it could be fitted on all.
 
 # %% mystnb={"image": {"alt": "AUROC, OOD images caught and false alarms, by the size of the folder and its number of classes."}}
 keys = ["size", "classes", "detector"]
-folders = over_folders(tried, keys).query("folders == @draws")
-run.table("folders", folders, keys, INTERVALS)
-by_folder_size(folders, [DEFAULT_DETECTOR, "fusion", "mahalanobis_pp"], false_alarm_rate)
+folders = over_folders(tried, keys)
+folders = run.table("folders", folders[folders.folders == draws], keys, INTERVALS)
+your_data_figures.by_folder_size(folders, [DEFAULT, "fusion", "mahalanobis_pp"], false_alarm_rate)
 
 # %% [markdown]
 # A line starts where its detector can first be fitted. Next we put the guard's default beside the
 # rival that caught the most. That rival is picked after the test, which favours it.
 
 # %%
-keys, is_default = ["size", "classes"], folders.detector == DEFAULT_DETECTOR
+keys, is_default = ["size", "classes"], folders.detector == DEFAULT
 best = folders[~is_default].sort_values("caught").drop_duplicates(keys, keep="last")
 best = best[[*keys, "detector", "caught"]].rename(columns={"detector": "rival"})
 against = folders[is_default].merge(best, "left", keys, suffixes=("", "_by_rival"))
@@ -203,16 +259,16 @@ run.table("folder_rivals", against, keys, INTERVALS)[[*keys, "caught", "rival", 
 # The promise is about the mean over folders, so we pool those of each size to test it.
 
 # %%
-default = tried[tried.detector == DEFAULT_DETECTOR]
+default = tried[tried.detector == DEFAULT]
 run.table("folder_oods", over_folders(default, [*keys, "ood"]), [*keys, "ood"], INTERVALS)
 by_size = run.table("folder_sizes", over_folders(default, ["size"]), ["size"], INTERVALS)
 by_size[["size", "folders", "false_alarms", *INTERVALS["false_alarms"]]]
 
 # %% [markdown]
-# Each row should lie near the rate that you asked for, or below it. The intervals leave out the luck
-# of the test images, which all the folders share.
+# Each row should lie near the rate that you asked for, or below it. The intervals leave out the
+# luck of the test images, which all the folders share.
 #
-# ## Is it worth choosing?
+# ### Is it worth choosing?
 #
 # Back to the whole set. The top row was picked by looking at the test images, so its figure
 # flatters it. A fair choice looks only at the tuning part of each OOD set, against the calibration
@@ -229,15 +285,16 @@ choice.nlargest(3)
 
 # %% [markdown]
 # The best rival of the default now meets it on the test parts, which had no say in the choice.
+# The call `run.claim` only words the result for the chapter, and you may skip it.
 
 # %%
-rival = choice.drop(DEFAULT_DETECTOR).idxmax()
+rival = choice.drop(DEFAULT).idxmax()
 run.claim(
     "With a few OOD examples, one can choose a better detector than the guard's default.",
     "",
     f"The mean AUROC of the best rival on the tuning parts, {plots.title(rival)}, "
     "less that of the default",
-    board.compare([(rival, DEFAULT_DETECTOR)], []).iloc[0],
+    board.compare([(rival, DEFAULT)], []).iloc[0],
     "One backbone and one ID set. The answer for your images may differ.",
     source="ours",
 )
@@ -256,8 +313,8 @@ run.claims[["measure", "value", "low", "high", "verdict"]]
 #
 # ## Exercises
 #
-# Try each one before you read the [solutions](../book/solutions/your_data.md). The claim to criticise is
-# made up.
+# Try each one before you read the [solutions](../book/solutions/your_data.md). The claim to
+# criticise is made up.
 #
 # ### 1. Predict: a stricter rate
 #
@@ -283,7 +340,7 @@ def calibration_rows(sources, share):
 
 # %% tags=["check"]
 from oodlib.book.exercises import agrees
-from oodlib.studies.your_data import reference
+from oodlib.studies import your_data
 
 with check():
     videos = ["b", "a", "c", "b", "c", "c", "d", "c"]
@@ -291,7 +348,7 @@ with check():
     assert calibration_rows(videos, 0.125) == [1], "Stop as soon as the share is reached."
     assert calibration_rows(videos, 0.75) == [0, 1, 2, 3, 4, 5, 7], "Count rows, not sources."
     hint = "Take the sources in alphabetical order."
-    agrees(calibration_rows, reference.calibration_rows, reference.draw, hint)
+    agrees(calibration_rows, your_data.calibration_rows, your_data.draw_sources, hint)
 
 # %% [markdown]
 # ### 3. Criticise: a perfect score

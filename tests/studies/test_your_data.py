@@ -4,7 +4,7 @@ import torch
 
 from oodlib.data import load
 from oodlib.data.sources import locate
-from oodlib.studies.your_data.embeddings import embedding_trial, uses_embeddings
+from oodlib.studies.your_data import embedding_trial, uses_embeddings
 
 LABELS = np.arange(120) % 3
 FEATURES = 9 * np.eye(5)[LABELS] + np.random.default_rng(0).normal(size=(120, 5))

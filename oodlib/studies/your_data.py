@@ -1,0 +1,186 @@
+"""What the ``your_data`` lab calls: a trial on embeddings, and guards on small folders."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+from torch import nn
+
+from oodlib import calibration, detectors, metrics
+from oodlib._utils.names import check_name
+from oodlib.activations import Activations
+from oodlib.data import IDData, ImageSet, OODData
+from oodlib.data.columns import holds_embeddings
+from oodlib.data.embeddings import known_rows, read_embeddings
+from oodlib.data.images import hold_out_test
+from oodlib.data.splits import TUNING_SHARE, require_filled
+from oodlib.detectors import DegenerateFitWarning, Detector
+from oodlib.detectors.probes import fit_probe
+from oodlib.experiment import Trial
+from oodlib.experiment.backbones import CALIBRATION_SHARE
+from oodlib.guarding import DEFAULT_DETECTOR
+from oodlib.guarding.fitting import Head, divide, fit_and_calibrate, hold_out, with_head
+
+DEFAULT = DEFAULT_DETECTOR
+FIGURES = ("auroc", "caught", "false_alarms")
+COLUMNS = ["size", "classes", "draw", "detector", "ood", "warned", *FIGURES]
+INTERVALS = {name: (f"{name}_low", f"{name}_high") for name in FIGURES}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EmbeddingTrial(Trial):
+    """Its sets hold, in the place of each image, ``width`` features and then any logits."""
+
+    width: int
+    head: Head | None
+
+    def activations(self, images: ImageSet) -> Activations:
+        features, logits = images.images.tensor_split([self.width], 1)
+        found = Activations(features=features.contiguous(), labels=images.labels, ids=images.ids)
+        return with_head(found, *self.head) if self.head else replace(found, logits=logits)
+
+
+def uses_embeddings(id_set: str, ood_sets: Sequence[str], model: Any, columns: Any) -> bool:
+    """Tell whether the sets are files of embeddings, and refuse a mixture."""
+    embedded = holds_embeddings(id_set)
+    if others := [name for name in ood_sets if holds_embeddings(name) != embedded]:
+        raise ValueError(f"{id_set!r} and {others[0]!r} must both be embeddings, or both images.")
+    if (model if embedded else columns) is not None:
+        name, kind = ("model", "embeddings") if embedded else ("embedding_columns", "images")
+        raise ValueError(f"{name} does not apply to {id_set!r}, which holds {kind}.")
+    return embedded
+
+
+def embedding_trial(
+    id_set: str, ood_sets: Sequence[str], columns: Mapping[str, Any] | None = None
+) -> EmbeddingTrial:
+    """Split the files as folders are split. Without logits, fit a head on the training part.
+
+    ``columns`` holds options of :func:`~oodlib.read_embeddings`.
+    """
+    if not isinstance(columns, Mapping | None):
+        raise ValueError(f"embedding_columns must be like {{labels: species}}, not {columns!r}.")
+    for role in columns or {}:
+        check_name("entry of embedding_columns", role, ["labels", "features", "logits", "ignore"])
+    first = read_embeddings(id_set, **columns or {})
+    known = known_rows(first)
+    if known.labels is None or len(known.labels.unique()) < 2:
+        raise ValueError(
+            f"As ID data, {id_set!r} needs labels of two classes or more. Name their column or "
+            "their file in embedding_columns, as in {labels: species}."
+        )
+    count = 0 if known.logits is None else known.logits.shape[1]
+    whole = _as_set(id_set, known, count)
+    rest, test = hold_out_test(whole)
+    calibration, train = rest.split(CALIBRATION_SHARE)
+    require_filled(id_set, data := IDData(train, calibration, test))
+    oods = {}
+    for name in ood_sets:
+        found = known_rows(replace(read_embeddings(name, like=first), labels=None, classes=None))
+        oods[name] = OODData(*_as_set(name, found, count).without(whole).split(TUNING_SHARE))
+        require_filled(name, oods[name])
+    if missing := sorted(set(whole.labels.tolist()) - set(train.labels.tolist())):
+        raise ValueError(f"{id_set!r} has no training row of {train.classes[missing[0]]!r}.")
+    head = None
+    if not count:
+        weight, bias = fit_probe(train.images, train.labels)
+        head = weight.float(), bias.float()
+    return EmbeddingTrial(id_set, 0, nn.Identity(), data, oods, known.features.shape[1], head)
+
+
+def _as_set(name: str, found: Activations, logits: int) -> ImageSet:
+    if logits and (found.logits is None or found.logits.shape[1] != logits):
+        raise ValueError(
+            f"{name!r} lacks the {logits} logits of the ID set. Give them too, or leave them out "
+            "with embedding_columns: {ignore: 'logit*'}."
+        )
+    rows = torch.cat([found.features, found.logits], 1) if logits else found.features
+    labels = torch.zeros_like(found.ids) if found.labels is None else found.labels
+    return ImageSet(name, rows, labels, found.ids, found.classes or (name,))
+
+
+def fit_as_guard(name: str, train: Activations) -> Detector:
+    """Fit a detector on training images alone, so that others are left to set its threshold."""
+    detector = detectors.create(name)
+    with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
+        return detector.fit(*hold_out(detector, train))
+
+
+def draw_folders(
+    pool: Activations, sizes: Sequence[int], class_counts: Sequence[int], draws: int
+) -> Iterator[tuple[dict[str, int], Activations]]:
+    """Yield what each folder is, and its images: some classes, evenly filled, in random order.
+
+    A folder that the pool's smallest classes could not fill is passed over.
+    """
+    labels = pool.labels.numpy()
+    counts = np.sort(np.bincount(labels))
+    for size, classes, draw in product(sizes, class_counts, range(draws)):
+        if classes <= min(size, len(counts)) and size <= counts[:classes].sum():
+            rng = np.random.default_rng([size, classes, draw])
+            chosen = rng.choice(len(counts), classes, replace=False)
+            rows = rng.permutation(np.flatnonzero(np.isin(labels, chosen)))
+            places = pd.Series(rows).groupby(labels[rows]).cumcount().to_numpy()
+            rows = rng.permutation(rows[places.argsort(kind="stable")[:size]])
+            yield {"size": size, "classes": classes, "draw": draw}, pool[rows]
+
+
+def try_guard(
+    name: str, folder: Activations, test: Activations, oods: Mapping[str, Activations], rate: float
+) -> list[dict[str, object]]:
+    """Return a row for each OOD set, or none if ``guard fit`` would refuse this folder.
+
+    Of ``test``, only the folder's classes are used.
+    """
+    classes, numbers = folder.labels.unique(return_inverse=True)
+    folder, detector = folder.with_rows(folder.rows() | {"labels": numbers}), detectors.create(name)
+    try:
+        with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
+            train, held, _ = divide(folder, detector, rate, None, list(map(str, classes.tolist())))
+            fitted, held_out = fit_and_calibrate(detector, train, held, rate, None)
+        parts = [test[torch.isin(test.labels, classes)], *oods.values()]
+        known, *unknown = (fitted.score(with_head(p, held.weight, held.bias)) for p in parts)
+    except ValueError:
+        return []
+    threshold = calibration.threshold(held_out, rate)
+    return [
+        {
+            "detector": name,
+            "ood": ood,
+            "warned": bool(fitted.warnings_),
+            "auroc": metrics.auroc(known, scores),
+            "caught": float((scores > threshold).double().mean()),
+            "false_alarms": float((known > threshold).double().mean()),
+        }
+        for ood, scores in zip(oods, unknown, strict=True)
+    ]
+
+
+def over_folders(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
+    """Average each group's folders, with Student's 95% interval. A folder's OOD sets count once."""
+    each = rows.groupby(list(dict.fromkeys([*by, "size", "classes", "draw"])), sort=False)
+    groups = each[[*FIGURES, "warned"]].mean().groupby(list(by), sort=False)
+    table = pd.DataFrame({"folders": groups.size(), "warned": groups["warned"].mean()})
+    for name in FIGURES:
+        mean = groups[name].mean()
+        margin = groups[name].sem() * stats.t.ppf(0.975, table.folders - 1)
+        low, high = (mean - margin).clip(0, 1), (mean + margin).clip(0, 1)
+        table = table.assign(**{name: mean, f"{name}_low": low, f"{name}_high": high})
+    return table.reset_index()
+
+
+def calibration_rows(sources: list[str], share: float) -> np.ndarray:
+    """The exercise's reference: the rows of the first sources that together hold the share."""
+    _, numbers, counts = np.unique(sources, return_inverse=True, return_counts=True)
+    return np.flatnonzero(numbers <= np.searchsorted(counts.cumsum(), share * len(sources)))
+
+
+def draw_sources(random: np.random.Generator) -> tuple[list[str], float]:
+    """Return the sources of 16 rows, and a share in eighths, which has no rounding error."""
+    return random.choice(list("abcde"), 16).tolist(), int(random.integers(1, 7)) / 8

@@ -1,1 +1,0 @@
-"""What only the ``your_data`` study needs."""
