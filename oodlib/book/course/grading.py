@@ -139,7 +139,8 @@ def points(graded: NotebookNode) -> dict[str, float | None]:
 
 def basis(graded: NotebookNode) -> dict[str, str]:
     """Digest the work for each question: all the text, or the code above a test and its points."""
-    found, code = [], []
+    found: list[Any] = []
+    code: list[str] = []
     own = [cell for cell in graded.cells if not _id(cell)]
     text = [c.source for c in own if c.cell_type == "markdown" or c.metadata.get("answer")]
     for cell in graded.cells:

@@ -101,9 +101,9 @@ def _corrections(known: list[str], names: list[str], renamed: Mapping[str, str])
 
 def _alike(one: str, other: str) -> bool:
     """Whether two names differ by a slip. Other digits, as in two addresses, are no slip."""
-    plain = [re.sub(r"[^\w ]", "", normalize("NFKD", name.casefold())) for name in (one, other)]
-    reordered = sorted(plain[0].split()) == sorted(plain[1].split())
-    close = reordered or difflib.SequenceMatcher(None, *plain).ratio() >= 0.85
+    one, other = (re.sub(r"[^\w ]", "", normalize("NFKD", n.casefold())) for n in (one, other))
+    reordered = sorted(one.split()) == sorted(other.split())
+    close = reordered or difflib.SequenceMatcher(None, one, other).ratio() >= 0.85
     return close and re.findall(r"\d", one) == re.findall(r"\d", other)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -48,14 +47,13 @@ def mark(
             note = "not marked: it is no student's copy"
             rows.append({"file": file, "note": note, "setting": "", "marked": ""})
             tell(f"{file}: {note}")
-        for leftover in folder.glob(".marks-*.part"):
-            shutil.rmtree(leftover)
         output = folder / f"marks-{max(gradebook.markings(folder), default=0) + 1}"
-        with writing.atomic(output) as scratch:
+        with writing.scratch(output) as scratch:
             scratch.mkdir()
             for marked, data in notebooks.items():
                 (scratch / marked).write_bytes(data)
             gradebook.write(scratch, rows, gradebook.earlier(folder, keys.values()))
+            scratch.rename(output)
     return output / gradebook.FILE
 
 
