@@ -9,12 +9,10 @@ from typing import Any
 import click
 
 from oodlib._utils.names import check_name
+from oodlib.cli.options import force_option
 from oodlib.guarding import DEFAULT_DETECTOR
 
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
-force_option = click.option(
-    "--force", is_flag=True, help="Replace a file even if this command did not write it."
-)
 
 
 def column_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -44,6 +42,21 @@ def _refuse(names: list[str], inputs: str) -> None:
         raise ValueError(f"--{typed[0]} does not apply to {inputs}.")
 
 
+def _given(roles: dict[str, Any]) -> dict[str, Any]:
+    return {role: names for role, names in roles.items() if names}
+
+
+def _job(command: str, *inputs: Path) -> str:
+    """Say what a file is made from. Only the same command on the same paths may replace it."""
+    return repr(["guard", command, *(str(path.resolve()) for path in inputs)])
+
+
+def _name_the_device() -> None:
+    from oodlib._utils import hardware
+
+    click.echo(f"The model runs on {hardware.device()}: {hardware.describe()}.", err=True)
+
+
 @click.group()
 def guard() -> None:
     """Fit a guard on images or embeddings, and check or screen new ones with it."""
@@ -55,7 +68,7 @@ def guard() -> None:
     "--model",
     default="resnet18",
     show_default=True,
-    help="A timm model's name, hf-hub:OWNER/NAME or local-dir:FOLDER.",
+    help="A timm name, a published network, a Hub id such as OWNER/NAME, or a folder.",
 )
 @click.option(
     "-o", "--output", type=NEW_FILE, help="The guard's file.  [default: FOLDER.guard, here]"
@@ -93,37 +106,43 @@ def fit(
 
     FOLDER may also be a .npy, .npz, .csv, .tsv or .parquet file of embeddings.
     """
-    from oodlib import detectors
-    from oodlib.guarding import embedding_files, files, messages
+    from oodlib import detectors, read_embeddings
+    from oodlib._utils import writing
+    from oodlib.guarding import embedding_adapter, image_adapter, messages, pipeline
+    from oodlib.guarding.guard import Guard
 
-    chosen, noun = _detector(detector), "images" if folder.is_dir() else "rows"
-    output = output or Path(f"{folder.resolve().name if folder.is_dir() else folder.stem}.guard")
-    settings = output, false_alarm_rate, confidence, chosen, force
-    if folder.is_dir():
-        _refuse(list(roles), "images")
-        fitted = files.fit(folder, model, *settings)
+    images, job = folder.is_dir(), _job("fit", folder)
+    _refuse(*(list(roles), "images") if images else (["model"], "embeddings"))
+    plan = pipeline.Plan(detectors.create(_detector(detector)), false_alarm_rate, confidence)
+    output = output or Path(f"{folder.resolve().name if images else folder.stem}.guard")
+    writing.check(output, job, force)
+    if images:
+        _name_the_device()
+        material = image_adapter.prepare(model, folder, plan)
     else:
-        _refuse(["model"], "embeddings")
-        fitted = embedding_files.fit(folder, {k: v for k, v in roles.items() if v}, *settings)
-        model = "the guard"
+        material = embedding_adapter.prepare(read_embeddings(folder, **_given(roles)))
+    fitted = pipeline.fit(material, plan)
+    writing.write(output, Guard.of(fitted, plan).to_bytes(), job, force)
+
+    noun, count, unreadable = fitted.adapter.noun, len(fitted.known.scores), material.unreadable
+    broken = f" Left out {unreadable:,} that could not be read." if unreadable else ""
+    how = f"on {count:,} others" if fitted.training else "by leaving each out in turn"
     head = "a new linear head" if fitted.new_head else "the model's own head"
-    broken = f" Left out {fitted.unreadable:,} that could not be read." if fitted.unreadable else ""
-    others = f"on {fitted.calibration_images:,} others"
-    how = "by leaving each out in turn" if fitted.left_out else others
-    if not fitted.guard.classes:
+    model = model if images else "the guard"
+    if not fitted.classes:
         naming = f"The {noun} are of one class, or have no labels, so the guard names none."
-    elif not (fitted.new_head or folder.is_dir()):
+    elif not (fitted.new_head or images):
         naming = "The file's own logits name the class."
     elif math.isnan(fitted.accuracy):
         naming = f"With {head}, {model} names the class. There are too few {noun} to test it."
     else:
         naming = (
-            f"With {head} for the {len(fitted.guard.classes)} classes, {model} classifies "
+            f"With {head} for the {len(fitted.classes)} classes, {model} classifies "
             f"{fitted.accuracy:.1%} of held-out {noun} correctly."
         )
     click.echo(
-        f"Fitted {detectors.label(chosen)} on {fitted.training_images:,} {noun}, and set its "
-        f"threshold {how}.{broken}\n{naming}\n"
+        f"Fitted {detectors.label(_detector(detector))} on {fitted.training or count:,} {noun}, "
+        f"and set its threshold {how}.{broken}\n{naming}\n"
         f"The promise: {messages.promise(false_alarm_rate, confidence, noun)}.\n"
         f"The guard is in {click.format_filename(output)}"
     )
@@ -214,41 +233,43 @@ def _judge(
         check_name("ending of --sheet", sheet.suffix.lower(), [".html", ".htm"])
 
     from oodlib import detectors
-    from oodlib._utils import cache
-    from oodlib.guarding import embedding_files, files, messages, outputs
+    from oodlib._utils import writing
+    from oodlib.guarding import file_verdicts, messages, reports
+    from oodlib.guarding.guard import Guard
 
-    protected = [path for path in (output, sheet) if path and not force]
-    for path in protected:
-        outputs.check_replaceable(path)
+    rate = false_discovery_rate
+    job = _job("check" if rate is None else "screen", guard_file, *images)
+    for path in filter(None, (output, sheet)):
+        writing.check(path, job, force)
     named = detectors.create(_detector(detector)) if detector else None  # imports its module
-    loaded = files.load(guard_file, model)
+    loaded = Guard.load(guard_file, model)
     if named is not None and type(named) is not type(loaded.detector):
         raise ValueError(f"This guard uses {loaded.detector}. For another detector, fit a new one.")
     if false_alarm_rate is not None:
         loaded = loaded.with_rate(false_alarm_rate)
-    rate, noun = false_discovery_rate, "rows" if loaded.model is None else "images"
-    judge = None if rate is None else partial(loaded._screen, rate=rate)
+    adapter: Any = loaded.adapter
+    judge = loaded.check if rate is None else partial(loaded._screen, rate=rate)
     if loaded.model is None:
         _refuse(["sheet"], "embeddings")
-        table = embedding_files.check(loaded, images, {k: v for k, v in roles.items() if v}, judge)
+        table = file_verdicts.of_embeddings(adapter, images, judge, **_given(roles))
     else:
         _refuse(list(roles), "images")
-        table = files.check(loaded, images, judge)
-    text = outputs.render(table, form or "table")
-    pages = {output: text} if output else {}
-    if not output:
+        _name_the_device()
+        table = file_verdicts.of_images(adapter, images, judge, together=rate is not None)
+    table["prediction"] = table.prediction.map(dict(enumerate(loaded.classes)))
+    text = reports.render(table, form or "table")
+    if output:
+        # Without a byte-order mark, Excel garbles every name that is not ASCII.
+        writing.write(output, text.encode("utf-8-sig" if form == "csv" else "utf-8"), job, force)
+    else:
         click.echo(text, nl=False)
     if sheet and rate is not None:
-        pages[sheet] = outputs.grouped_sheet(table, rate)
+        writing.write(sheet, reports.grouped_sheet(table, rate).encode(), job, force)
     elif sheet:
         promise = messages.promise(loaded.false_alarm_rate, loaded.confidence)
-        pages[sheet] = outputs.contact_sheet(table, promise)
-    for path, page in pages.items():
-        if path in protected:
-            outputs.check_replaceable(path)  # it may have been edited during a long check
-        with cache.atomic(path) as scratch:
-            scratch.write_text(page, "utf-8")
-    lines = [outputs.summary(table, noun)] if rate is None else outputs.findings(table, rate, noun)
+        writing.write(sheet, reports.contact_sheet(table, promise).encode(), job, force)
+    noun = adapter.noun
+    lines = [reports.summary(table, noun)] if rate is None else reports.findings(table, rate, noun)
     click.echo("\n".join(lines), err=True)
     if errors := table.message[table.flagged.isna()].tolist():
         raise click.ClickException(click.format_filename("\n".join(errors)))

@@ -97,9 +97,8 @@ def divide(
     rate: float,
     confidence: float | None,
     classes: Sequence[str],
-    head: Head | None = None,
 ) -> tuple[Activations, Activations, float]:
-    """Split a folder's activations, which are in random order, and put them under a head.
+    """Split a folder's activations, which are in random order, and put them under a new head.
 
     Return the training part, the calibration part, and the head's accuracy on images that it was
     not fitted on, or NaN if there are none.
@@ -121,7 +120,7 @@ def divide(
         raise ValueError(
             f"The class {classes[missing[0]]!r} has too few images: none is left to fit."
         )
-    weights = [tensor.float() for tensor in head or fit_probe(rest.features, rest.labels)]
+    weights = [tensor.float() for tensor in fit_probe(rest.features, rest.labels)]
     right = with_head(tested, *weights).logits.argmax(1) == tested.labels
     return with_head(train, *weights), with_head(held, *weights), float(right.double().mean())
 

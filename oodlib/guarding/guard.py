@@ -1,5 +1,6 @@
 """A verdict for each input, at a threshold with a promised false-alarm rate."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,56 +13,63 @@ import torch
 from torch import nn
 
 from oodlib import calibration, detectors, screening
+from oodlib._utils import writing
 from oodlib.activations import Activations
+from oodlib.data import folders
 from oodlib.detectors import Detector
 from oodlib.detectors.fusion import Fusion
 from oodlib.detectors.linalg import CHUNK
-from oodlib.detectors.nearest import NearestNeighbour
-from oodlib.detectors.perturbation import InputPerturbation
-from oodlib.extraction.heads import FORMAT_1
-from oodlib.guarding import DEFAULT_DETECTOR, backbone, embedded, fitting, inputs, messages, storage
-from oodlib.guarding.classes import default_names, numbered_as_outputs, warn_if_inaccurate
-from oodlib.guarding.embedded import Embedded
-from oodlib.guarding.identity import Identity
-from oodlib.guarding.pools import Pool
+from oodlib.guarding import (
+    DEFAULT_DETECTOR,
+    embedding_adapter,
+    fitting,
+    image_adapter,
+    messages,
+    pipeline,
+    storage,
+    tensor_adapter,
+)
+from oodlib.guarding.batch_verdicts import Pool
+from oodlib.guarding.known import Known, above_all
+
+#: The fields that are stored as they are.
+_PLAIN = "detector", "false_alarm_rate", "confidence", "classes"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Guard:
-    """A classifier, a fitted detector and a threshold. Make one with :meth:`fit` or :meth:`load`.
+    """A fitted detector and a threshold. Make one with :meth:`fit` or :meth:`load`.
 
     Attributes:
-        model: The classifier, or ``None`` for a guard that reads embeddings.
         detector: The fitted detector.
         false_alarm_rate: The share of ID inputs that may be flagged.
         confidence: The probability that the rate holds for this calibration set, if asked for.
         classes: A name for each of the model's logits. A model with no head has none.
     """
 
-    model: nn.Module | None
     detector: Detector
     false_alarm_rate: float
     confidence: float | None
     classes: list[str]
-    _held_out: torch.Tensor
-    _layers: dict[str, Any]
-    _identity: Identity | Embedded
-    #: The activations that go with ``_held_out``. The first release kept none.
-    _known: Activations | None = None
-    #: Whether the detector was fitted on those too. Any training rows then come before them.
-    _left_out: bool = False
-    #: How to build the model, if the command line did.
-    _source: dict[str, Any] | None = None
+    adapter: pipeline.Adapter
+    known: Known
+    #: The checksum of the file that it was loaded from.
+    origin: str | None = None
 
     def __repr__(self) -> str:
-        noun = self._identity.noun
+        noun = self.adapter.noun
         promise = messages.promise(self.false_alarm_rate, self.confidence, noun)
-        return f"Guard({self.detector}, {len(self._held_out)} calibration {noun}: {promise})"
+        return f"Guard({self.detector}, {len(self.known.scores)} calibration {noun}: {promise})"
+
+    @property
+    def model(self) -> nn.Module | None:
+        """The classifier, or ``None`` for a guard that reads embeddings."""
+        return self.adapter.model
 
     @classmethod
     def fit(
         cls,
-        model: nn.Module | None,
+        model: nn.Module | str | None,
         train_loader: Any,
         calibration_loader: Any = None,
         false_alarm_rate: float = 0.05,
@@ -75,13 +83,19 @@ class Guard:
     ) -> "Guard":
         """Fit a detector on the training images, and its threshold on the calibration images.
 
+        It then tries made-up inputs, and refuses a detector that finds them ordinary, or a model
+        whose output depends on its batch or on chance.
+
         Args:
             model: Any torch classifier, or an encoder with no head. It is left as it was found.
-                With ``None``, the loaders are embeddings: ``Activations``, or arrays of features.
+                With ``None``, the loaders are embeddings: ``Activations``, arrays or files.
+                With a name that :func:`oodlib.models.load` takes, ``train_loader`` is a folder of
+                images, and this does what ``oodlib guard fit`` does.
             train_loader: Batches of the known classes, not augmented, as :func:`~oodlib.extract`
                 takes them. Labels are numbers or text. The default detector needs none.
             calibration_loader: Batches of ID images that the model was not trained on, drawn and
                 prepared as the images to check will be. They need no labels, and copies count once.
+                Only an exact copy can be found, so turn augmentation off in both loaders.
                 Embeddings need none: they are then divided as ``oodlib guard fit`` divides them.
             false_alarm_rate: The share of ID images that may be flagged, on average over
                 calibration sets.
@@ -93,61 +107,70 @@ class Guard:
             features: As in :func:`~oodlib.extract`.
             output: As in :func:`~oodlib.extract`.
         """
-        calibration.least_held_out(false_alarm_rate, confidence)
         chosen = detector if isinstance(detector, Detector) else detectors.create(detector)
-        promise = false_alarm_rate, confidence
-        if model is None:
-            if (blocks, features, output) != (None, None, None):
-                raise ValueError("blocks, features and output say how to read a model: give one.")
-            train, held, names, kind, _ = embedded.prepare(
-                train_loader, calibration_loader, chosen, *promise, classes
+        plan = pipeline.Plan(chosen, false_alarm_rate, confidence)
+        layers = {"blocks": blocks, "features": features, "output": output}
+        if isinstance(model, nn.Module):
+            if calibration_loader is None:
+                raise ValueError("A guard with a model needs a calibration_loader of new inputs.")
+            loaders = train_loader, calibration_loader
+            material = tensor_adapter.prepare(model, *loaders, plan, classes, **layers)
+        elif any(value is not None for value in layers.values()):
+            raise ValueError("blocks, features and output say how to read a module: give one.")
+        elif model is None:
+            material = embedding_adapter.prepare(train_loader, calibration_loader, classes)
+        elif _is_folder(train_loader) and calibration_loader is None and classes is None:
+            material = image_adapter.prepare(os.fspath(model), Path(train_loader), plan)
+        else:
+            raise TypeError(
+                "Give a torch module and two loaders, a model's name and one folder of images, or "
+                "None and embeddings."
             )
-            return assemble(None, chosen, train, held, *promise, names, kind)
-        if calibration_loader is None:
-            raise ValueError("A guard with a model needs a calibration_loader of unseen inputs.")
-        blocks = blocks_for(chosen) if blocks is None else blocks
-        layers: dict[str, Any] = {"blocks": blocks, "features": features, "output": output}
-        held, examples = inputs.read(model, calibration_loader, **layers, **_extras(chosen))
-        identity = Identity.of(model, examples, output)
-        with messages.worded(identity.noun):
-            calibration.threshold_rank(len(held), *promise)
-        train, more = inputs.read(model, train_loader, **layers)
-        identity.check_names(more[0])
-        if train.logits is None:
-            classes = []
-        elif classes is None:
-            classes = default_names(model, train_loader, train)
-        return assemble(model, chosen, train, held, *promise, classes, identity, features)
+        return cls.of(pipeline.fit(material, plan), plan)
+
+    @classmethod
+    def of(cls, fit: pipeline.Fit, plan: pipeline.Plan) -> "Guard":
+        """Put together what the pipeline made."""
+        confidence = None if plan.confidence is None else float(plan.confidence)
+        return cls(fit.detector, float(plan.rate), confidence, fit.classes, fit.adapter, fit.known)
 
     @cached_property
     def threshold(self) -> float:
         """The score above which an input is flagged."""
-        return calibration.threshold(self._held_out, self.false_alarm_rate, self.confidence)
+        return calibration.threshold(self.known.scores, self.false_alarm_rate, self.confidence)
 
     def check(self, images: Any) -> pd.DataFrame:
         """Judge one input, a batch, or all the batches of a loader.
 
-        A batch is a tensor, an array or a dictionary, such as a tokenizer returns. A guard with no
-        model takes :class:`~oodlib.Activations`, or an array of features. One that the command
-        line made also takes PIL images, encoded bytes, open files and paths, alone or in a list.
+        A batch is a tensor, an array or a dictionary, such as a tokenizer returns. A
+        ``DataLoader`` is read whole and in its data set's order, whatever its ``shuffle`` and
+        ``drop_last``. A guard with no model takes :class:`~oodlib.Activations`, an array of
+        features or a file. One that was fitted on a folder also takes PIL images, encoded bytes,
+        open files and paths, alone or in a list. Given a folder, it adds the column ``file``.
+
+        Threads may share a guard, and guards may share a model.
 
         Returns:
             A row for each input, in order: the model's ``prediction``; the detector's ``score``;
             the ``p_value``, which is how often an ID input scores as high; whether it is
             ``flagged``; and a ``message`` for a person.
         """
-        found, detector, noun = self._read(images), self.detector, self._identity.noun
-        signals = None
+        if files := self._files_in(images):
+            return _with_files(self.check(files), files)
+        found, detector, noun = self.adapter.read(images), self.detector, self.adapter.noun
+        signals, off_scale = None, self.known.off_scale(found)
         if type(detector) is Fusion:  # its messages need the signals that its scores are made of
             signals = torch.cat([detector.signals(chunk) for chunk in found.chunks(CHUNK)])
             scores = detector.score_signals(signals)
         else:
             scores = detector.score(found)
-        p_values, flagged = calibration.p_values(scores, self._held_out), scores > self.threshold
+        rate, fired = self.false_alarm_rate, scores > self.threshold
+        reasons = messages.reasons(detector, found, fired, rate, signals, off_scale, noun)
+        scores = above_all(scores, off_scale != 0, self.known.scores)
+        p_values, flagged = calibration.p_values(scores, self.known.scores), scores > self.threshold
         predictions, names = messages.predictions(found, self.classes)
-        reasons = messages.reasons(detector, found, flagged, self.false_alarm_rate, signals, noun)
         sentences = [
-            messages.verdict(p_value, len(self._held_out), reason, name, noun)
+            messages.verdict(p_value, len(self.known.scores), reason, name, noun)
             for p_value, reason, name in zip(p_values.tolist(), reasons, names, strict=True)
         ]
         columns = {"score": scores, "p_value": p_values, "flagged": flagged}
@@ -167,7 +190,9 @@ class Guard:
             resemble each other, largest first. ``attrs["drift"]`` is what :meth:`drift` returns,
             and ``attrs["notes"]`` says what limits these verdicts.
         """
-        return self._screen(images, false_discovery_rate, warn=True)
+        files = self._files_in(images)
+        table = self._screen(files or images, false_discovery_rate, warn=True)
+        return _with_files(table, files) if files else table
 
     def drift(self, images: Any) -> float:
         """Return one p-value for "these inputs are drawn as the calibration inputs were"."""
@@ -189,15 +214,18 @@ class Guard:
         return table
 
     def _pool(self, images: Any) -> Pool:
-        found, known = self._read(images, identified=True), self._known
-        scores = self.detector.score(replace(found, ids=None))
-        seen = torch.cat([self.detector.seen_, *([known.ids] if known else [])])
-        return Pool.of(found, scores, known, self._held_out, seen, self._identity.noun)
+        found = self.adapter.read(self._files_in(images) or images, identified=True)
+        return Pool.of(found, self.detector, self.known, self.adapter.noun)
+
+    def _files_in(self, given: Any) -> list[Path]:
+        """Return a folder's images, if this is a folder and the guard reads images."""
+        listed = isinstance(self.adapter, image_adapter.ImageAdapter) and _is_folder(given)
+        return folders.image_files(Path(given)) if listed else []
 
     def with_rate(self, false_alarm_rate: float) -> "Guard":
         """Return this guard with another threshold, and the same ``confidence``."""
-        with messages.worded(self._identity.noun):
-            calibration.threshold_rank(len(self._held_out), false_alarm_rate, self.confidence)
+        with messages.worded(self.adapter.noun):
+            calibration.threshold_rank(len(self.known.scores), false_alarm_rate, self.confidence)
         return replace(self, false_alarm_rate=float(false_alarm_rate))
 
     def with_calibration(self, images: Any) -> "Guard":
@@ -207,10 +235,10 @@ class Guard:
         with a warning, and a training input is an error. A guard that leaves each input out in turn
         also takes them as neighbours.
         """
-        if (known := self._known) is None:
+        if not (known := self.known.rows):
             raise ValueError(f"{messages.NO_KNOWN}, so it could not tell a copy. Fit it again.")
-        found, noun = self._read(images, identified=True), self._identity.noun
-        train = known[: len(known) - len(self._held_out)]
+        found = self.adapter.read(self._files_in(images) or images, identified=True)
+        train, noun = self.known.training, self.adapter.noun
         with messages.worded(noun):
             fitting.check_unseen(found, torch.cat([self.detector.seen_, train.ids]))
         new = found[fitting.distinct(found)]
@@ -224,140 +252,52 @@ class Guard:
         if not len(new):
             return self
         known = Activations.concatenate([known, new])  # with just the fields of the first
-        if self._left_out:
+        if self.known.left_out:
             detector, scores = fitting.fit_and_calibrate(
                 self.detector, train, known[len(train) :], self.false_alarm_rate, None
             )
-            return replace(self, detector=detector, _held_out=scores, _known=known)
-        scores = torch.cat([self._held_out, self.detector.score(new)])
-        return replace(self, _held_out=scores, _known=known)
+        else:
+            detector = self.detector
+            scores = torch.cat([self.known.scores, detector.score(new)])
+        grown = replace(self.known.widened(new), scores=scores, rows=known)
+        return replace(self, detector=detector, known=grown)
 
-    def _read(self, given: Any, identified: bool = False) -> Activations:
-        if isinstance(identity := self._identity, Embedded):
-            found = identity.read(given)
-            return embedded.identified(found) if identified else found
-        assert self.model is not None
-        identity.check_unchanged(self.model)
-        options = self._layers | _extras(self.detector)
-        side = identity.shapes[0][-1] if self._source else None
-        return inputs.read_checked(
-            self.model, given, identity.as_batch, side, identified, **options
-        )
+    def save(self, path: str | Path, force: bool = False) -> None:
+        """Write everything but the model's weights to one safetensors file.
 
-    def save(self, path: str | Path) -> None:
-        """Write everything but the model's weights to one safetensors file."""
-        write(self, Path(path))
+        Without ``force``, it replaces only a file that ``save`` wrote, or this guard's own.
+        """
+        path = Path(path)
+        own = path.is_file() and writing.checksum(path.read_bytes()) == self.origin
+        writing.write(path, self.to_bytes(), "Guard.save", force or own)
+
+    def to_bytes(self) -> bytes:
+        """Return the contents of the guard's file."""
+        state = {name: vars(self)[name] for name in _PLAIN}
+        known = vars(self.known) | {"rows": self.known.rows.rows()}
+        adapter = storage.adapter_state(self.adapter)
+        return storage.to_bytes(state | {"adapter": adapter, "known": known})
 
     @classmethod
     def load(cls, path: str | Path, model: nn.Module | str | None = None) -> "Guard":
         """Read a saved guard. Any model but the one that it was fitted on is refused.
 
-        A guard from the command line builds its own. If that has moved, give its new name.
+        A guard that was fitted on a folder builds its own. If that has moved, give its new name.
         """
-        return from_file(storage.read(Path(path)), model)
-
-
-def assemble(
-    model: nn.Module | None,
-    detector: Detector,
-    train: Activations,
-    held: Activations,
-    false_alarm_rate: float,
-    confidence: float | None,
-    classes: Sequence[str],
-    identity: Identity | Embedded,
-    features: str | None = None,
-) -> Guard:
-    """Build a guard from the model's activations, which must carry ``ids``."""
-    names, sure = list(map(str, classes)), None if confidence is None else float(confidence)
-    if train.logits is not None:
-        train = numbered_as_outputs(train, names)
-        warn_if_inaccurate(train if len(train) else numbered_as_outputs(held, names))
-    with messages.worded(identity.noun):
-        fitted, scores = fitting.fit_and_calibrate(
-            detector, train, held, false_alarm_rate, confidence
+        state = storage.read(Path(path))
+        rows = Activations().with_rows(state["known"]["rows"])
+        return cls(
+            **{name: state[name] for name in _PLAIN},
+            adapter=storage.adapter_of(state["adapter"], model),
+            known=Known(**state["known"] | {"rows": rows}),
+            origin=writing.checksum(Path(path).read_bytes()),
         )
-    own = Activations(features=held.features, logits=held.logits, blocks=held.blocks, ids=held.ids)
-    own = own[fitting.distinct(own)]
-    # These come without logits, and rightly: a head that was fitted on them knows them too well.
-    both = fitting.neighbours(detector, train, own, confidence)
-    kept: Any = (own, False) if both is None else (both, True)
-    layers = {
-        "blocks": list(held.blocks),
-        "features": features,
-        "output": held.options.get("output"),
-    }
-    return Guard(
-        model, fitted, float(false_alarm_rate), sure, names, scores, layers, identity, *kept
-    )
 
 
-def blocks_for(detector: Detector) -> list[str] | None:
-    """Return ``extract``'s ``blocks``: all that it finds, or none if the detector reads none."""
-    needed = any("block" in name for name in (*detector.needs, *detector.fit_needs))
-    return None if needed or isinstance(detector, Fusion | NearestNeighbour) else []
+def _with_files(table: pd.DataFrame, files: list[Path]) -> pd.DataFrame:
+    table.insert(0, "file", files)
+    return table
 
 
-def write(guard: Guard, path: Path, force: bool = False) -> None:
-    """Save a guard, with the description of its model if it has one."""
-    source = {"model": guard._source} if guard._source else {}
-    storage.write(path, {"guard": to_state(guard), **source}, force)
-
-
-def from_file(state: dict[str, Any], model: nn.Module | str | None) -> Guard:
-    """Make a guard of what :func:`write` stored. ``model`` is as in :meth:`Guard.load`."""
-    source = state.get("model")
-    if source and isinstance(model, str | None):
-        model, source = backbone.build(source, model)
-    if not isinstance(model, nn.Module | None):
-        raise TypeError(
-            "model must be a torch module or, for a guard from the command line, a name such as "
-            f"'local-dir:FOLDER'. This guard cannot take a {type(model).__name__}."
-        )
-    return replace(from_state(state["guard"], model), _source=source)
-
-
-def to_state(guard: Guard) -> dict[str, Any]:
-    """Return what a file keeps of a guard."""
-    return {
-        "detector": guard.detector,
-        "false_alarm_rate": guard.false_alarm_rate,
-        "confidence": guard.confidence,
-        "classes": guard.classes,
-        "held_out": guard._held_out,
-        "layers": guard._layers,
-        "identity": vars(guard._identity),
-        "known": guard._known and guard._known.rows(),
-        "left_out": guard._left_out,
-    }
-
-
-def from_state(state: dict[str, Any], model: nn.Module | None) -> Guard:
-    """Undo :func:`to_state`, for the same model only."""
-    layers = {"output": FORMAT_1} | state["layers"]  # the first release stored no such entry
-    identity: Identity | Embedded
-    if "weights" not in state["identity"]:
-        if model is not None:
-            raise ValueError("This guard reads embeddings, and has no model: Guard.load(path).")
-        identity = Embedded(**state["identity"])
-    elif model is None:
-        raise ValueError(
-            "This guard needs the model that it was fitted on: Guard.load(path, model)."
-        )
-    else:
-        identity = Identity(**state["identity"]).check_same(model, layers["output"])
-    fields = {k: state[k] for k in ("detector", "false_alarm_rate", "confidence", "classes")}
-    known = Activations().with_rows(state["known"]) if state.get("known") else None
-    fields |= {"_known": known, "_left_out": state.get("left_out", False)}
-    return Guard(model, **fields, _held_out=state["held_out"], _layers=layers, _identity=identity)
-
-
-def perturbs_inputs(detector: Detector) -> bool:
-    """Tell whether a detector needs the images themselves."""
-    return isinstance(detector, InputPerturbation) and detector.noise != 0
-
-
-def _extras(detector: Detector) -> dict[str, Any]:
-    """Return the options that have ``extract`` keep what a detector scores, and spare the rest."""
-    energies = type(detector) not in (Fusion, NearestNeighbour)
-    return {"keep_images": perturbs_inputs(detector), "energies": energies}
+def _is_folder(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike) and os.path.isdir(given)

@@ -11,7 +11,7 @@ from torch import nn
 from oodlib._utils import cache
 from oodlib.extraction import extract
 from oodlib.extraction.batches import MASK, Inputs
-from oodlib.guarding.inputs import first, named
+from oodlib.guarding.sequences import first, named
 
 _ADVICE = "A threshold holds only for the model that it was set on: fit a new guard."
 
@@ -82,11 +82,12 @@ class Identity:
         if not torch.equal(_sample(model), self.sample):
             raise RuntimeError(f"The model's weights changed after the guard was fitted. {_ADVICE}")
 
-    def check_names(self, inputs: Inputs) -> None:
+    def check_names(self, inputs: Inputs) -> Inputs:
         """Refuse a batch that gives the model other arguments than the calibration batches did."""
         if (names := sorted(named(inputs))) != (wanted := sorted(self.names or [""])):
             was, now = (" and ".join(each) or "one tensor" for each in (wanted, names))
             raise ValueError(f"The guard was calibrated on {was}, but a batch gives {now}.")
+        return inputs
 
     def as_batch(self, inputs: Inputs) -> Inputs:
         """Return one input or several as a batch, if they are of the kind that was calibrated."""
@@ -119,7 +120,7 @@ class Identity:
                 for shape, real in self.others
             )
             batch = dict(zip(self.names, [batch, *rest], strict=True))
-        found = extract(model, [batch], blocks=(), output=output)
+        found = extract(model, [batch], blocks=(), output=output, check=False)
         return (found.features if found.logits is None else found.logits).float()
 
 

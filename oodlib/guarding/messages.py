@@ -24,17 +24,8 @@ _BY_INPUT = {
 }
 
 _CHANCE = " Too few stand out with it to rule out chance."
+_OFF_SCALE = "The size signal fired: its features are far {} than those of any known one."
 NO_KNOWN = "This guard was made by an earlier oodlib, and kept only the scores of its known inputs"
-
-#: Every message that this module has written in any release, or the error for a file.
-PATTERN = (
-    r"(?:(Accepted|Flagged): "
-    r"(?:(?:only )?[\d,]+ of [\d,]+ known \w+ (?:was|were) as unusual"
-    r"|more unusual than all [\d,]+ known \w+|a copy of one of the known \w+)\."
-    rf"(?: No signal fired\.|(?: The \w+ signal fired: [^.\n]+\.)+|{re.escape(_CHANCE)})?"
-    r"(?: Nearest known class: (.+)\.)?"
-    r"|Cannot read the image .+)"
-)
 
 
 def promise(false_alarm_rate: float, confidence: float | None, noun: str = "images") -> str:
@@ -67,10 +58,11 @@ def reasons(
     found: Activations,
     flagged: torch.Tensor,
     rate: float,
-    signals: torch.Tensor | None = None,
-    noun: str = "images",
+    signals: torch.Tensor | None,
+    off_scale: torch.Tensor,
+    noun: str,
 ) -> list[str | None]:
-    """Say which signal fired on each flagged input, from any ``signals``. Others get ``None``."""
+    """Say which signal fired on each input that the detector flagged, or that is off scale."""
     if isinstance(detector, Fusion) and flagged.any():
         signals = detector.signals(found[flagged]) if signals is None else signals[flagged]
         texts = _SIGNALS if noun == "images" else (_SIGNALS[0], _LOOK_OF_OTHERS)
@@ -84,7 +76,9 @@ def reasons(
         why = _BY_INPUT.get(next(iter(detector.needs), ""), _BY_INPUT["blocks"]).format(noun)
         said = [f"The {type(detector).__name__} signal fired: {why}."] * int(flagged.sum())
     each = iter(said)
-    return [next(each) if flag else None for flag in flagged.tolist()]
+    sizes = {1: _OFF_SCALE.format("larger"), -1: _OFF_SCALE.format("smaller"), 0: None}
+    rows = zip(flagged.tolist(), off_scale.tolist(), strict=True)
+    return [next(each) if flag else sizes[size] for flag, size in rows]
 
 
 def verdict(

@@ -4,40 +4,42 @@ Loading builds only detectors that are already imported, and runs nothing from t
 """
 
 import json
-import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from oodlib._utils import cache
+from oodlib import models
+from oodlib._utils import cache, hardware
 from oodlib.detectors import Detector
 from oodlib.detectors.gaussians import Gaussians
+from oodlib.guarding import format1
+from oodlib.guarding.embedding_adapter import EmbeddingAdapter
+from oodlib.guarding.identity import Identity
+from oodlib.guarding.image_adapter import ImageAdapter
+from oodlib.guarding.pipeline import Adapter
+from oodlib.guarding.tensor_adapter import TensorAdapter
+from oodlib.models.wrapper import linear_head
 
 #: A file names the detectors' classes and fitted attributes. To rename one, raise this number and
 #: migrate older files in :func:`read`.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def write(path: Path, state: dict[str, Any], force: bool = False) -> None:
-    """Store ``state`` atomically. Only an earlier guard is replaced, unless ``force`` is on."""
-    if not force:
-        check_replaceable(path)
+def to_bytes(state: dict[str, Any]) -> bytes:
+    """Return the file that :func:`read` gives this state from."""
     tensors: cache.Tensors = {}
     record = {"format_version": FORMAT_VERSION, "state": _encode(state, tensors)}
-    try:
-        cache.write(path, tensors, guard=json.dumps(record))
-    except OSError as error:
-        raise OSError(f"Cannot write {path}: {error.__cause__ or error}") from error
+    with tempfile.TemporaryDirectory() as folder:
+        cache.write(path := Path(folder, "guard"), tensors, guard=json.dumps(record))
+        return path.read_bytes()
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Return what :func:`write` stored."""
-    return _decode(*_open(path))
-
-
-def _open(path: Path) -> tuple[Any, cache.Tensors]:
+    """Return a guard's state, in today's format."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no guard file {path}.")
     try:
@@ -49,19 +51,51 @@ def _open(path: Path) -> tuple[Any, cache.Tensors]:
     record = json.loads(notes["guard"])
     if record["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer oodlib. Upgrade to open it.")
-    return record["state"], tensors
+    state = _decode(record["state"], tensors)
+    return format1.migrate(state) if record["format_version"] == 1 else state
 
 
-def check_replaceable(path: Path) -> None:
-    """Refuse a path that holds anything but a guard."""
+def adapter_state(adapter: Adapter) -> dict[str, Any]:
+    """Return all of an adapter but its model. Of a named one, that is the name and the head."""
+    if not isinstance(adapter, TensorAdapter):
+        return {"kind": "embeddings", **vars(adapter)}
+    state = {"identity": vars(adapter.identity), "options": adapter.options, "build": adapter.build}
+    if not isinstance(adapter, ImageAdapter):
+        return {"kind": "tensors", **state}
+    layer = adapter.model.head
+    head = [layer.weight, layer.bias] if isinstance(layer, nn.Linear) else None
+    return {"kind": "images", **state, "name": adapter.model.source, "head": head}
+
+
+def adapter_of(state: dict[str, Any], model: Any) -> Adapter:
+    """Undo :func:`adapter_state`, for the same model only. ``model`` may be its name."""
+    if (kind := state.pop("kind")) == "embeddings":
+        if model is not None:
+            raise ValueError("This guard reads embeddings, so it takes no model.")
+        return EmbeddingAdapter(**state)
+    if kind == "tensors" and model is None:
+        raise ValueError(
+            "This guard was saved from Python, and needs the model that it was fitted on: "
+            "Guard.load(path, model)."
+        )
+    if not isinstance(model, nn.Module):
+        # A mapping could name code to run, so a file's name is always taken as text.
+        model = _named(str(state["name"] if model is None else model), state["build"])
+        if kind == "images":
+            model.head = linear_head(*state["head"]) if state["head"] else nn.Identity()
+        hardware.place(model)
+    options = state["options"]
+    identity = Identity(**state["identity"]).check_same(model, options.get("output"))
+    made = ImageAdapter if kind == "images" else TensorAdapter
+    return made(model, identity, options, state["build"])
+
+
+def _named(name: str, build: str | None) -> models.Pretrained:
     try:
-        if os.path.lexists(path):
-            _open(path)
-    except (OSError, ValueError) as error:
-        raise FileExistsError(
-            f"{path} exists, and is not a guard. Choose another name, or, on the command line, "
-            "pass --force to replace it."
-        ) from error
+        return format1.load_model(name, build) if build else models.load(name)
+    except OSError as error:
+        advice = "If it has moved, say where: --model NAME, or Guard.load(path, NAME)."
+        raise OSError(f"{error}\n{advice}") from error
 
 
 def _subclasses(base: type) -> list[type]:

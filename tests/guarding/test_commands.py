@@ -1,5 +1,6 @@
 """``oodlib guard``, on folders as people have them and on a small timm model of our own."""
 
+import codecs
 import io
 import json
 import os
@@ -14,10 +15,9 @@ from click.testing import CliRunner
 from PIL import Image
 from safetensors.torch import save_file
 
-from oodlib import Guard, cli
+from oodlib import Guard, cli, models
 from oodlib.data import decoding
-from oodlib.guarding import files, outputs, storage
-from oodlib.models import pretrained
+from oodlib.guarding import blindness, image_adapter, storage
 
 COLOURS = {"café au lait": (170, 120, 80), "=tea": (90, 140, 90)}
 
@@ -69,6 +69,7 @@ def home(tmp_path_factory):
         in done.output
     )
     assert "a new linear head for the 2 classes" in done.output
+    assert "The model runs on " in done.stderr
     return home
 
 
@@ -182,9 +183,10 @@ def test_the_model_that_a_file_names_runs_no_code(home, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)
     state = storage.read(home / "a.guard")
-    for name in (f"local-dir:{tmp_path}", "planted:Net", "planted"):
-        storage.write(tmp_path / "g", state | {"model": state["model"] | {"name": name}})
-        with pytest.raises((OSError, ValueError), match="model"):
+    for name in (f"local-dir:{tmp_path}", "planted:Net", "planted", {"factory": "planted:Net"}):
+        adapter = state["adapter"] | {"name": name}
+        (tmp_path / "g").write_bytes(storage.to_bytes(state | {"adapter": adapter}))
+        with pytest.raises((OSError, ValueError), match=r"[Mm]odel"):
             Guard.load(tmp_path / "g")
     assert not (tmp_path / "ran").exists()
 
@@ -198,7 +200,6 @@ def test_screening_groups_the_flagged_images_and_replaces_only_its_own_files(hom
     for name in ("a.txt", "a.json", "a.csv"):
         done = oodlib(*command, "-o", tmp_path / name)
         assert done.exit_code == 1 and "cut.png" in done.stderr and "1 here" in done.stderr
-        outputs.check_replaceable(tmp_path / name)
     table = pd.read_csv(tmp_path / "a.csv").dropna(subset="flagged")
     with pytest.warns(UserWarning, match="Copies of known images"):
         expected = Guard.load(home / "a.guard").screen(table.file)
@@ -240,6 +241,7 @@ def test_names_stay_text(home, tmp_path, monkeypatch):
         oodlib("check", home / "a.guard", *names, "-o", "a.csv", "--sheet", "a.html").exit_code == 0
     )
     table = pd.read_csv("a.csv")
+    assert (tmp_path / "a.csv").read_bytes().startswith(codecs.BOM_UTF8)
     assert table.file.tolist() == ["'=1+1.png", names[1], "latin \N{REPLACEMENT CHARACTER}.png"]
     page = (tmp_path / "a.html").read_text("utf-8")
     assert page.count("<img ") == 3 and "&lt;img src=x onerror=&quot;y&quot;&gt;, é.png" in page
@@ -273,6 +275,9 @@ def test_only_its_own_unedited_output_is_replaced(name, home, tmp_path):
         ours.replace(",True,", ",False,").replace(":true", ":false"),
         ours.replace(",café au lait,", ",tea,").replace(':"café au lait"', ':"tea"'),
         ours.replace("known images.", "known images. Not so, I think."),
+        ours.replace("cut.png", "cut.png (ask Ann)", 1),
+        ours.replace("class: café au lait", "class: tea"),
+        "".join(ours.splitlines(keepends=True)[:3]),
     }
     for edited in edits - {ours}:
         path.write_text(edited, "utf-8")
@@ -286,12 +291,13 @@ def test_only_its_own_unedited_output_is_replaced(name, home, tmp_path):
 def test_fit_replaces_another_file_only_by_force(home, tmp_path):
     (path := tmp_path / "notes.txt").write_text("mine")
     command = ["fit", album(tmp_path / "few", 24), "--model", f"local-dir:{home / 'model'}"]
-    command += ["--detector", "msp", "-o", path]
+    command += ["-o", path]
     assert "--force" in oodlib(*command).stderr and path.read_text() == "mine"
     assert oodlib(*command, "--force").exit_code == 0 and oodlib(*command).exit_code == 0
 
 
-def test_the_models_own_classes_keep_its_head(tmp_path):
+def test_the_models_own_classes_keep_its_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(blindness, "check", lambda *_: None)  # the head is untrained
     model, name = saved_model(tmp_path / "model")
     album(tmp_path / "pets", 40, {"hen": (9, 9, 9), "cat": (200, 200, 200)})
     done = oodlib(
@@ -301,15 +307,38 @@ def test_the_models_own_classes_keep_its_head(tmp_path):
     images = torch.rand(2, 3, 32, 32)
     expected = model((images - 0.5) / 0.25)[:, [0, 2]]
     torch.testing.assert_close(
-        files.load(tmp_path / "g").model(images), expected, atol=1e-4, rtol=1e-4
+        Guard.load(tmp_path / "g").model(images), expected, atol=1e-4, rtol=1e-4
     )
 
 
+def test_python_fits_and_judges_folders_as_the_commands_do(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(home)
+    known, new = album(tmp_path / "known", 24), album(tmp_path / "new", 6, start=1000)
+    oodlib("fit", known, "--model", "./model", "-o", tmp_path / "a.guard")
+    guard, expected = Guard.fit("./model", known), verdicts(tmp_path, new)[0]
+    monkeypatch.chdir(tmp_path)
+    for table in (guard.check("new"), Guard.load("a.guard").screen(new, 0.9)):
+        assert [str(file.resolve()) for file in table.file] == expected.file.tolist()
+        assert table.score.tolist() == pytest.approx(expected.score.tolist(), rel=1e-3)
+    assert 0 < guard.drift("new") <= 1 and "30 calibration" in repr(guard.with_calibration("new"))
+    with pytest.raises(ValueError, match="new is a folder"):
+        guard.check(["new", "known"])
+
+
+def test_a_guard_reads_a_checkpoint_of_our_own_network(classifier, tmp_path):
+    torch.save(classifier.state_dict(), tmp_path / "w")
+    guard = Guard.fit(tmp_path / "w", album(tmp_path / "known", 24))
+    guard.save(tmp_path / "g")
+    new = [picture(99, (10, 10, 250)), picture(101, COLOURS["=tea"])]
+    table = Guard.load(tmp_path / "g").check(new)
+    assert table.equals(guard.check(new)) and table.flagged[0] and table.message[1].endswith("tea.")
+
+
 def test_imagenet_classes_are_known_by_their_identifiers_alone():
-    model = pretrained.load("untrained_resnet")
-    weight, _ = files._own_head(model, ["n01443537 goldfish", "n01440764"])
-    assert torch.equal(weight, model.head.weight[[1, 0]])
-    assert files._own_head(model, ["mouse", "n01440764"]) is None
+    model = models.load("untrained_resnet")
+    head = image_adapter._own_head(model, ["n01443537 goldfish", "n01440764"])
+    assert torch.equal(head.weight, model.head.weight[[1, 0]])
+    assert image_adapter._own_head(model, ["mouse", "n01440764"]) is None
 
 
 def test_mistakes_are_named(home, tmp_path):
@@ -338,7 +367,7 @@ def test_mistakes_are_named(home, tmp_path):
         "look like splits": ["fit", tmp_path / "splits"],
         "in a class folder": ["fit", tmp_path / "loose"],
         "in different classes": ["fit", tmp_path / "twins", "--model", other],
-        "is not a guard": ["fit", known, "-o", image],
+        "Refusing to replace": ["fit", known, "-o", image],
         "different model": ["check", guard, image, "--model", other],
         "ending of --output": ["check", guard, image, "-o", image],
         "Cannot open a guard": ["check", image, image],

@@ -3,6 +3,7 @@
 import io
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -79,6 +80,44 @@ def test_the_command_and_python_make_the_same_guard():
         assert guard.screen(pool).flagged.tolist() == screened.flagged.tolist()
 
 
+@pytest.mark.parametrize("detector", ["nearest_neighbour", "mahalanobis_pp"])
+@pytest.mark.parametrize("factor", [100, 0.01])
+def test_rows_on_another_scale_are_flagged(factor, detector):
+    Guard.fit(None, read_embeddings("known.csv", labels="kind"), detector=detector).save("g")
+    guard, new = Guard.load("g"), read_embeddings("new.csv", labels="kind").features
+    table = guard.check(mixed := torch.cat([factor * new[:50], new[50:]]))
+    assert table.flagged[:50].all() and table.flagged.equals(table.p_value <= 0.05)
+    assert table[50:].equals(guard.check("new.csv")[50:])
+    assert ("far larger" if factor > 1 else "far smaller") in " ".join(table.message)
+    assert guard.screen(mixed).flagged[:50].all()
+
+
+def test_a_guard_replaces_only_what_was_made_from_the_same_file():
+    for site in ("a", "b"):
+        Path(site).mkdir()
+    frame(40, 0).drop(columns="kind").to_csv("a/train.csv", index=False)
+    np.save("b/train.npy", np.load("odd.npy"))
+    assert [oodlib("fit", "a/train.csv").exit_code for _ in range(2)] == [0, 0]
+    first = Path("train.guard").read_bytes()
+    assert "--force" in oodlib("fit", "b/train.npy").stderr
+    with pytest.raises(FileExistsError):
+        Guard.fit(None, "b/train.npy").save("train.guard")
+    assert Path("train.guard").read_bytes() == first
+    oodlib("check", "train.guard", "odd.npy", "-o", "v.csv")
+    assert "--force" in oodlib("check", "train.guard", "b/train.npy", "-o", "v.csv").stderr
+    Guard.load("train.guard").with_rate(0.1).save("train.guard")
+    assert "--force" in oodlib("fit", "a/train.csv").stderr
+    assert not list(Path().glob(".*.part"))
+
+
+def test_labels_of_minus_and_plus_one_are_two_classes():
+    table = frame(90, 0)
+    table.assign(kind=np.where(table.kind == "a", 1, -1)).to_csv("signs.csv", index=False)
+    assert "on 90 rows" in oodlib("fit", "signs.csv", "--labels", "kind").output
+    assert (guard := Guard.load("signs.guard")).classes == ["-1", "1"]
+    assert guard.check("new.csv").prediction[:3].tolist() == [1, 0, 0]
+
+
 def test_false_flags_keep_their_bound_over_many_draws():
     """The bound is on a mean. In one draw, a third of the flags can be false."""
     caught, false = [], []
@@ -119,7 +158,6 @@ def test_two_sets_of_embeddings_give_the_verdicts_of_the_model_that_made_them():
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("fit known.csv", "Is the column 'kind'"),
         ("fit known.csv --labels kind --model resnet18", "--model does not apply"),
         ("fit . --labels kind", "--labels does not apply"),
         ("fit odd.npy --false-alarm-rate 0.01", "at least 99 different rows"),
@@ -128,7 +166,7 @@ def test_two_sets_of_embeddings_give_the_verdicts_of_the_model_that_made_them():
         ("check g .", "must be a file that ends in"),
         ("check g odd.npy --sheet a.html", "--sheet does not apply"),
         ("check g odd.npy --detector knn", "fit a new one"),
-        ("check g new.csv -o new.csv", "was not written by"),
+        ("check g new.csv -o new.csv", "Refusing to replace"),
     ],
 )
 def test_a_slip_is_named(command, message):

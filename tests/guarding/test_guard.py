@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from oodlib import Activations, Guard, detectors, extract
 from oodlib._utils import cache
@@ -70,7 +70,7 @@ def test_the_promised_rate_is_kept(detector, count):
 
 def test_p_values_and_both_thresholds_by_hand():
     model = nn.Identity()  # so MaxLogit's score is minus the larger input
-    held = -torch.arange(1.0, 1001)[:, None].repeat(1, 2)
+    held = torch.arange(-1000.0, 0)[:, None].repeat(1, 2)
     plain, sure = (
         Guard.fit(
             model,
@@ -99,6 +99,53 @@ def test_few_training_images_are_helped_by_the_calibration_images():
         assert Guard.fit(perceptron(), [train], held, **options).check(held).score.min() > 1e-3
 
 
+def test_a_blind_detector_is_refused():
+    class Backwards(type(detectors.create("knn"))):
+        def _score(self, test):
+            return -super()._score(test)
+
+    known, held = (1 + blobs(200, seed)[0] / 9 for seed in range(2))
+    known[:, :3], held[:, :3] = known[:, 3:], held[:, 3:]  # so that noise is foreign to them
+    Guard.fit(nn.Identity(), known, held, detector={"knn": {"k": 1}}, output="features")
+    for model, options in [(nn.Identity(), {"output": "features"}), (None, {})]:
+        with pytest.raises(ValueError, match="would be blind"):
+            Guard.fit(model, known, held, detector=Backwards(k=1), **options)
+
+
+def test_a_model_that_gives_every_input_the_same_features_is_refused():
+    nn.init.zeros_((dead := perceptron())[0].weight)
+    with pytest.raises(ValueError, match=r"would be blind.*another model"):
+        Guard.fit(dead, blobs(90, 0)[0], blobs(40, 1)[0], blocks=[])
+
+
+@pytest.mark.parametrize("size", [1, 40])
+def test_a_model_that_depends_on_its_batch_is_refused(size):
+    norm = nn.BatchNorm1d(2, track_running_stats=False)
+    model = nn.Sequential(nn.Unflatten(1, (2, 3)), norm, nn.Flatten(), perceptron())
+    with pytest.raises(ValueError, match="rest of the batch"):
+        Guard.fit(model, *(blobs(40, seed)[0].split(size) for seed in range(2)))
+
+
+def test_a_loader_gives_a_verdict_for_each_input_in_order():
+    data = [TensorDataset(*blobs(70, seed)) for seed in range(3)]
+    train, held, new = (DataLoader(each, 32, shuffle=True, drop_last=True) for each in data)
+    guard = Guard.fit(perceptron(), train, held)
+    assert "70 calibration" in repr(guard)
+    assert guard.check(new).score.tolist() == pytest.approx(guard.check(blobs(70, 2)[0]).score)
+    with pytest.raises(ValueError, match="draws its inputs at random"):
+        guard.check(DataLoader(data[2], 32, sampler=WeightedRandomSampler([1] * 70, 70)))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[[1, 1, 0], [0, 0, 0]], [-1, 1], [0.5, -2.5], [0, float("nan")], ["a", "b"], [[0], [1, 2]]],
+)
+def test_labels_that_the_detector_does_not_need_change_nothing(labels):
+    train, held = blobs(10, 0)[0], blobs(40, 1)[0]
+    guard = Guard.fit(perceptron(), [(train, labels * 5)], [(held, labels * 20)])
+    assert guard.check(train).equals(Guard.fit(perceptron(), train, held).check(train))
+
+
 def test_a_repeated_calibration_image_counts_once():
     train, held = [blobs(200, 0)], blobs(40, 1)[0]
     once = Guard.fit(perceptron(), train, held)
@@ -118,7 +165,7 @@ def sorter(classes):
 @pytest.mark.parametrize("order", [sorted(range(12), key=str), [1, 0, *range(2, 12)]])
 def test_labels_in_another_order_than_the_outputs_are_warned_of(order):
     model, train, held, labels = sorter(12)
-    with pytest.warns(UserWarning, match='100% in the best order.*"10" before "2"'):
+    with pytest.warns(UserWarning, match='would with 100%.*"10" before "2"'):
         Guard.fit(model, [(train, torch.tensor(order).argsort()[labels])], held)
 
 
@@ -195,6 +242,7 @@ def test_the_order_of_the_training_images_does_not_matter():
 
 @pytest.mark.parametrize("name", detectors.names())
 def test_any_detector_guards_and_is_stored(name, classifier, digits, photos, tmp_path):
+    name = {"knn": "knn(k=5)"}.get(name, name)  # its usual k is more than a class has here
     fitted = Guard.fit(classifier, digits.train[:200], digits.calibration[:40], detector=name)
     fitted.save(tmp_path / "digits.guard")
     loaded = Guard.load(tmp_path / "digits.guard", copy.deepcopy(classifier))
@@ -214,7 +262,7 @@ def test_any_detector_guards_and_is_stored(name, classifier, digits, photos, tmp
         ({"false_alarm_rate": 5}, "between 0 and 1"),
         ({"calibration_loader": torch.cat([blobs(200, 0)[0][:2], blobs(30, 1)[0]])}, "2 of the 32"),
         ({"calibration_loader": blobs(4, 1)[0].repeat(25, 1)}, "only 4 of the 100"),
-        ({"train_loader": [(blobs(4, 0)[0], ["a", "b"] * 2)]}, r"Pass classes=\[...\]"),
+        ({"train_loader": [(blobs(4, 0)[0], [*"abab"])], "detector": "pod"}, "Pass classes="),
         ({"train_loader": [blobs(100, 0)], "detector": "fusion"}, "at least 120 training images"),
         ({"train_loader": blobs(200, 0)[0], "detector": "fusion"}, "needs labels"),
         ({"classes": ["a", "b"]}, "3 outputs"),
@@ -269,7 +317,7 @@ def test_a_bad_file_is_named_and_no_other_file_is_overwritten(guard, classifier,
     for name, message in {"newer": "newer oodlib", "weights": "no guard", "cut": "damaged"}.items():
         with pytest.raises(ValueError, match=message):
             Guard.load(tmp_path / name, classifier)
-    with pytest.raises(FileExistsError, match="not a guard"):
+    with pytest.raises(FileExistsError, match="Refusing to replace"):
         guard.save(tmp_path / "weights")
 
 

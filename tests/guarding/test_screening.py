@@ -1,7 +1,6 @@
 """A guard that is kept running: it screens batches, and takes another rate and more images."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,8 +9,8 @@ import torch
 from torch import nn
 
 from oodlib import Activations, Guard
-from oodlib.guarding import pools
-from oodlib.guarding.outputs import findings
+from oodlib.guarding import batch_verdicts
+from oodlib.guarding.reports import findings
 
 
 def rows(count, seed, shift=None):
@@ -36,7 +35,7 @@ POOL = torch.cat([rows(150, 2), rows(30, 3, shift=8), rows(20, 4, shift=20)])
 
 @pytest.mark.parametrize("clustered", [3000, 40])
 def test_outliers_are_flagged_and_grouped_largest_first(guard, clustered, monkeypatch):
-    monkeypatch.setattr(pools, "MOST_CLUSTERED", clustered)
+    monkeypatch.setattr(batch_verdicts, "MOST_CLUSTERED", clustered)
     table = guard.screen(POOL)
     assert table.flagged[150:].all() and table.flagged[:150].sum() < 15
     assert table.group[150:].tolist() == [1] * 30 + [2] * 20
@@ -83,15 +82,6 @@ def test_too_few_known_rows_are_named_with_the_number_that_would_do():
         table = Guard.fit(None, rows(19, 0)).screen(pool)
     assert not table.flagged.any() and "rule out chance" in table.message[0]
     assert Guard.fit(None, rows(99, 0)).screen(pool).flagged[:4].all()
-
-
-def test_a_guard_that_kept_only_scores_screens_with_those(guard):
-    old = replace(guard, _known=None)
-    with pytest.warns(UserWarning, match="Fit it again"):
-        table = old.screen(POOL)
-    assert table.p_value.equals(guard.check(POOL).p_value) and table.flagged[150:].all()
-    with pytest.raises(ValueError, match="could not tell a copy"):
-        old.with_calibration(POOL)
 
 
 @pytest.mark.parametrize(

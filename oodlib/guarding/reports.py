@@ -1,25 +1,16 @@
 """The verdicts on some files: as a table, CSV or JSON, and as a page of the flagged images."""
 
 import base64
-import csv
-import hashlib
 import html
 import io
-import json
-import os
-import re
 from pathlib import Path
-from typing import Any
 
 import click
 import pandas as pd
 
 from oodlib._utils.tables import write_table
 from oodlib.data.folders import open_image
-from oodlib.guarding.messages import PATTERN
 
-COLUMNS = ["file", "prediction", "score", "p_value", "flagged", "message"]
-_SCREEN_COLUMNS = [*COLUMNS[:-1], "group", "message"]
 #: The most images on a contact sheet.
 SHEET_LIMIT = 500
 #: A group shows this many of its images at first.
@@ -148,64 +139,12 @@ def grouped_sheet(table: pd.DataFrame, rate: float) -> str:
     if len(flagged) > SHEET_LIMIT:
         lines += [f"{SHEET_LIMIT} are shown: the most unusual of each group."]
     text = "<br>".join(map(_escape, lines))
-    return _signed(
-        _PAGE.format(summary=text, unreadable=_unreadable(table), figures="\n".join(sections))
-    )
-
-
-def _signed(page: str) -> str:
-    """End a page with its checksum, by which it is known again as long as nobody has edited it."""
-    return f"{page}<!-- oodlib {hashlib.sha256(page.encode()).hexdigest()} -->\n"
+    return _PAGE.format(summary=text, unreadable=_unreadable(table), figures="\n".join(sections))
 
 
 def _unreadable(table: pd.DataFrame) -> str:
     errors = "".join(f"<li>{_escape(text)}</li>" for text in table.message[table.flagged.isna()])
     return f"<ul>{errors}</ul>" if errors else ""
-
-
-def check_replaceable(path: Path) -> None:
-    """Refuse a file that holds anything but what this module writes.
-
-    A mark of ours would trouble the programs that read CSV and JSON, so the content is the proof.
-    """
-    try:
-        ours = not os.path.lexists(path) or _is_ours(path.read_text("utf-8"))
-    except (OSError, ValueError, csv.Error):
-        ours = False
-    if not ours:
-        raise FileExistsError(
-            f"{path} exists, and was not written by oodlib guard, or was edited since. "
-            "Choose another name, or pass --force to replace it."
-        )
-
-
-def _is_ours(text: str) -> bool:
-    if text == _signed(text.rpartition("<!-- oodlib ")[0]):
-        return True
-    if text.startswith("["):
-        return bool(rows := json.loads(text)) and all(map(_is_verdict, rows))
-    if text.partition("\n")[0].split(",") in (COLUMNS, _SCREEN_COLUMNS):
-        return all(map(_is_verdict, csv.DictReader(io.StringIO(text))))
-    table = rf"file +p-value  verdict\n(?>.+  (?:Group \d+\. )?{PATTERN}\n)+"
-    figure = rf'<figure><img alt=".+?" src="data:.+?</strong><br>{PATTERN}</figcaption></figure>'
-    parts = {
-        "summary": r"Flagged [\d,]+ of .+ are flagged, (?:on average|with \S+ confidence)\.",
-        "unreadable": "(?:<ul><li>Cannot read .+</li></ul>)?",
-        "figures": rf"(?:{figure}(?>\n{figure})*)?",
-    }
-    sheet = re.escape(_PAGE.format(**{name: f"@{name}" for name in parts}))
-    return bool(re.fullmatch(f"|{table}|" + re.sub(r"@(\w+)", lambda m: parts[m[1]], sheet), text))
-
-
-def _is_verdict(row: Any) -> bool:
-    """Whether a row has only our columns, and they still say what its message says."""
-    if not isinstance(row, dict) or list(row) not in (COLUMNS, _SCREEN_COLUMNS):
-        return False
-    cells = {name: "" if cell is None else str(cell) for name, cell in row.items()}
-    if not (said := re.fullmatch(PATTERN, cells["message"])):
-        return False
-    flagged, nearest = {"Flagged": "True", "Accepted": "False", None: ""}[said[1]], said[2] or ""
-    return cells["flagged"] == flagged and cells["prediction"] in (nearest, f"'{nearest}")
 
 
 def _text(value: object) -> str:

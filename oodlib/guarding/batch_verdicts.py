@@ -8,7 +8,9 @@ import torch
 
 from oodlib import screening
 from oodlib.activations import Activations
+from oodlib.detectors import Detector
 from oodlib.guarding import messages
+from oodlib.guarding.known import Known, above_all
 
 #: A group has at least so many members, and parts join if their mean cosine is above the second.
 SMALLEST_GROUP, LEAST_COSINE = 4, 0.3
@@ -41,34 +43,29 @@ class Pool:
     notes: list[str]
 
     @classmethod
-    def of(
-        cls,
-        found: Activations,
-        scores: torch.Tensor,
-        known: Activations | None,
-        known_scores: torch.Tensor,
-        seen: torch.Tensor,
-        noun: str,
-    ) -> "Pool":
-        """Learn from a pool, given a detector's scores. ``seen`` are the ids of known inputs."""
+    def of(cls, found: Activations, detector: Detector, kept: Known, noun: str) -> "Pool":
+        """Learn from a pool, whose activations carry ids."""
+        scores = detector.score(replace(found, ids=None))
+        seen = torch.cat([detector.seen_, *([kept.rows.ids] if kept.rows else [])])
         new = ~torch.isin(found.ids, seen).numpy()
         ids, first = np.unique(found.ids.numpy()[new], return_index=True)
         if not len(ids):
             raise ValueError(f"These are all copies of the guard's known {noun}: give new ones.")
         rows, place = np.flatnonzero(new)[first], np.searchsorted(ids, found.ids.numpy())
-        notes = [] if known else [f"{messages.NO_KNOWN}. Fit it again to learn from the batch."]
+        notes = [] if kept.rows else [f"{messages.NO_KNOWN}. Fit it again to learn from a batch."]
         if old := int((~new).sum()):
             notes += [f"Copies of known {noun} are accepted and left out: {old:,} here."]
         if twins := int(new.sum()) - len(ids):
             notes += [f"Copies within the batch count once and share a verdict: {twins:,} here."]
-        both = known_scores.numpy(), scores[rows].numpy()
-        if known is not None and known.features is not None:
-            known = known[-len(known_scores) :]
-            found_alike = found.with_rows({name: found.rows()[name] for name in known.rows()})
-            both = screening.rescore(known, found_alike[rows], *both)
-        else:
-            known = None
-        return cls(found, np.where(new, place, -1), *both, known, len(known_scores), noun, notes)
+        known, count = None, len(kept.scores)
+        usual, learnt = kept.scores.numpy(), scores[rows].numpy()
+        if kept.rows.features is not None:
+            known = kept.rows[-count:]
+            alike = found.with_rows({name: found.rows()[name] for name in known.rows()})
+            usual, learnt = screening.rescore(known, alike[rows], usual, learnt)
+        off_scale = kept.off_scale(found)[rows] != 0
+        learnt = above_all(torch.tensor(learnt), off_scale, torch.tensor(usual)).numpy()
+        return cls(found, np.where(new, place, -1), usual, learnt, known, count, noun, notes)
 
     def drift(self) -> float:
         """Return the p-value for "these are drawn as the known inputs are"."""

@@ -1,0 +1,163 @@
+"""The one way from known inputs to a calibrated detector, whatever kind the inputs are of."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from oodlib import calibration
+from oodlib.activations import Activations
+from oodlib.detectors import Detector
+from oodlib.extraction import class_order
+from oodlib.guarding import blindness, fitting, messages
+from oodlib.guarding.known import Known
+
+
+class Adapter(Protocol):
+    """Turns one kind of input into activations. Its fields are stored with the guard."""
+
+    @property
+    def model(self) -> nn.Module | None: ...
+
+    @property
+    def noun(self) -> str:
+        """What messages call the inputs."""
+
+    def read(self, given: Any, identified: bool = False) -> Activations:
+        """Return a row for each input, in order. If ``identified``, their ids are digests."""
+
+    def with_head(self, head: fitting.Head) -> "Adapter":
+        """Return an adapter whose activations have the logits of this head."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An unfitted detector, and the promise that its threshold must keep."""
+
+    detector: Detector
+    rate: float
+    confidence: float | None
+
+    def __post_init__(self) -> None:
+        calibration.least_held_out(self.rate, self.confidence)  # refuses a bad one before any work
+
+    def calibration_count(self, inputs: int) -> int:
+        """Return how many of so many inputs set the threshold, and refuse too few."""
+        return fitting.calibration_count(inputs, self.detector, self.rate, self.confidence)
+
+
+@dataclass(frozen=True, eq=False)
+class Material:
+    """What an adapter's ``prepare`` makes of the user's inputs.
+
+    Attributes:
+        known: With ids. Without ``unseen``, they are distinct and in random order.
+        unseen: The calibration inputs, if the user gave them apart.
+        classes: The names of the logits or, if there are none, of the labels.
+        foreign: Made-up inputs, with which to tell a blind detector.
+        unreadable: How many files were left out.
+    """
+
+    adapter: Adapter
+    known: Activations
+    unseen: Activations | None
+    classes: Sequence[str]
+    foreign: Activations
+    unreadable: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The parts of a guard, and what there is to say of how they were made.
+
+    Attributes:
+        training: How many inputs only fitted the detector.
+        accuracy: The head's, on inputs that the guard did not fit it on, or NaN.
+    """
+
+    adapter: Adapter
+    detector: Detector
+    classes: list[str]
+    known: Known
+    training: int
+    new_head: bool
+    accuracy: float
+
+
+def fit(material: Material, plan: Plan) -> Fit:
+    """Divide the inputs, give them a head if need be, fit, calibrate, and try the result."""
+    adapter, foreign, detector = material.adapter, material.foreign, plan.detector
+    names, promise = list(map(str, material.classes)), (plan.rate, plan.confidence)
+    train, held, accuracy, new_head = material.known, material.unseen, math.nan, False
+    if train.logits is not None:
+        train = _numbered_as_outputs(train, names, "labels" in detector.fit_needs)
+    with messages.worded(adapter.noun):
+        if held is None and train.logits is None:
+            train, held, accuracy = fitting.divide(train, detector, *promise, names)
+            if new_head := held.weight is not None:
+                head = held.weight, held.bias
+                adapter, foreign = adapter.with_head(head), fitting.with_head(foreign, *head)
+        elif held is None:
+            cut = plan.calibration_count(len(train))
+            train, held = train[cut:], train[:cut]
+            accuracy = _accuracy(held)
+        fitted, scores = fitting.fit_and_calibrate(detector, train, held, *promise)
+        blindness.check(fitted, scores, held[fitting.distinct(held)], foreign)
+    known = Known.of(detector, train, held, scores, plan.confidence)
+    names = [] if held.logits is None else names
+    return Fit(adapter, fitted, names, known, len(train), new_head, accuracy)
+
+
+def output_names(
+    train: Activations, of_data: Any = None, of_model: Sequence[str] = ()
+) -> list[str]:
+    """Name the logits as the data set, the model or the text labels do, if those fit."""
+    outputs, labels = 0 if train.logits is None else train.logits.shape[1], train.classes or ()
+    if hasattr(of_data, "__len__") and len(of_data) == outputs:
+        return list(of_data)
+    if len(of_model) == outputs and set(labels) <= set(of_model):
+        return list(of_model)
+    return list(labels if len(labels) == outputs else map(str, range(outputs)))
+
+
+def as_classes(found: Activations) -> Activations:
+    """Read labels of -1 and +1 as two classes."""
+    if found.labels is not None and not found.classes and found.labels.unique().tolist() == [-1, 1]:
+        return replace(found, labels=found.labels.clamp(min=0), classes=("-1", "1"))
+    return found
+
+
+def _numbered_as_outputs(train: Activations, names: list[str], needed: bool) -> Activations:
+    """Give each text label the number of the output that has its name, and check the order."""
+    if len(names) != (outputs := train.logits.shape[1]):
+        raise ValueError(f"classes has {len(names)} names, but the model has {outputs} outputs.")
+    if train.classes == ("-1", "1") and outputs == 2:
+        train = replace(train, classes=None)
+    if unknown := [label for label in train.classes or () if label not in names]:
+        if needed:
+            raise ValueError(
+                f"The label {unknown[0]!r} names none of the model's {outputs} outputs. Pass "
+                "classes=[...], with a name for each output in the model's order."
+            )
+        return train
+    if train.classes:
+        numbers = torch.tensor([names.index(label) for label in train.classes])
+        labels = numbers[train.labels].where(train.labels >= 0, -1)
+        train = replace(train, labels=labels, classes=None)
+    if fault := class_order.fault(train):
+        warnings.warn(
+            f"{fault} The guard may name the wrong class. Are the classes numbered as the outputs "
+            'are? Names sorted as text put "10" before "2".',
+            stacklevel=4,
+        )
+    return train
+
+
+def _accuracy(held: Activations) -> float:
+    if held.labels is None or held.classes:
+        return math.nan
+    return float((held.logits.argmax(1) == held.labels).double().mean())
