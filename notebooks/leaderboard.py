@@ -10,7 +10,8 @@
 # # Lab: every method in one table
 #
 # This lab trains nothing. It reads the runs of the other studies, and sets their methods against one
-# yardstick. The work is in deciding which rows may be compared, and in saying what was left out.
+# yardstick. Part one shows how easily such a table misleads. Part two builds the real one: it decides
+# which rows may be compared, and says what was left out.
 #
 # ## Parameters
 
@@ -22,17 +23,84 @@ output_dir = None  # by default runs/notebook/leaderboard
 import pandas as pd
 
 from oodlib import plots
-from oodlib._utils import project
-from oodlib.experiment.recording import Run
+from oodlib.experiment import Run
 from oodlib.results import Results
-from oodlib.studies.leaderboard import reading
-from oodlib.studies.leaderboard.figures import behind_the_leader
+from oodlib.statistics import with_regret
+from oodlib.studies import leaderboard as study
+from oodlib.studies import leaderboard_figures as figures
 
 run = Run("leaderboard", globals())
 plots.use_theme()
 
 # %% [markdown]
-# ## The runs
+# ## Part one: a small leaderboard by hand
+#
+# The input is a table of AUROCs, where 50% is guessing and 100% is perfect. We take it from the
+# published fusion run: its first network, and four of its single [detectors](../book/manual/detectors.md).
+# *MSP* and *energy* suspect an image with unsure logits, and *Mahalanobis* and *KNN* one whose
+# features lie far from the training images'.
+
+# %% mystnb={"image": {"alt": "Heat map of AUROC with a row for each pair and a column for each of four detectors."}}
+summary = study.published_run("fusion")["summary"]
+summary = summary[summary.network == summary.network[0]]
+summary = summary[summary.detector.isin(["msp", "energy", "mahalanobis", "knn"])]
+plots.heat_map(summary)
+
+# %% [markdown]
+# Each row is a pair of an ID set and an OOD set, and a box marks its best detector. A leaderboard
+# boils each column down to one number, most often the mean.
+
+# %%
+grid = summary.pivot_table("auroc", ["id", "ood"], "detector")
+means = grid.mean().sort_values(ascending=False)
+means.to_frame("mean AUROC")
+
+# %% [markdown]
+# That is fair, because every detector ran on every pair. But papers choose their own pairs. Suppose
+# that the last detector had been reported only on the three pairs where it does best.
+
+# %%
+last = means.index[-1]
+reported = grid.assign(**{last: grid[last].nlargest(3)})
+reported.mean().sort_values(ascending=False).to_frame("mean AUROC")
+
+# %% [markdown]
+# See how far it has climbed, with no change to the detector. A mean says as much about the pairs as
+# about the method. The cure is to set a method beside its rivals *on its own pairs*.
+
+# %%
+reported.dropna().mean().sort_values(ascending=False).to_frame("mean AUROC on those three")
+
+# %% [markdown]
+# The others do well there too, so those pairs are easy. Even this is kind to it, as it chose them.
+#
+# A mean also hides a method's bad days. Its *regret* on a pair is how far it falls behind the best
+# detector there. That takes out how hard the pair is.
+
+# %%
+regret = grid.rsub(grid.max(axis=1), axis=0)
+assert regret.equals(with_regret(summary, summary).pivot_table("regret", ["id", "ood"], "detector"))
+pd.DataFrame({"mean regret": regret.mean(), "worst regret": regret.max()})
+
+# %% [markdown]
+# Compare the two columns. A detector can be close to the best on average, and far behind it once.
+#
+# To give another study's methods a regret, we join its rows to the best AUROC of each pair. A join
+# drops the rows that find no partner, and says nothing. So we count them.
+
+# %%
+other = study.published_run("pairs")["metrics"]
+other = other[other.network == summary.network.iloc[0]]
+joined = other.merge(grid.max(axis=1).reset_index(name="best"), on=["id", "ood"])
+pd.Series({"before the join": len(other), "after it": len(joined)}, name="rows").to_frame()
+
+# %% [markdown]
+# The lost rows are on pairs that the fusion run never scored. Part two does all of this for every
+# study, and gives a reason for each row that it leaves out.
+#
+# ## Part two: the study
+#
+# ### The runs
 #
 # These studies score methods on the book's usual pairs. We read their published runs, and then
 # yours. A run goes by the name of its folder, and ours by "published".
@@ -40,22 +108,16 @@ plots.use_theme()
 # %%
 PUBLISHED = "published"
 STUDIES = ["fusion", "pairs", "layers", "irreducible", "cures", "discrepancy", "ranks", "screening"]
-runs = {(PUBLISHED, study): Results(project.published() / study) for study in STUDIES}
-for folder in map(str, own_runs):
+runs = [(PUBLISHED, study.published_run(name)) for name in STUDIES]
+for folder in dict.fromkeys(map(str, own_runs)):
     if folder == PUBLISHED:
         raise ValueError(f"{PUBLISHED!r} names our runs. Write your folder as ./{PUBLISHED}.")
-    results = Results(folder)
-    runs[folder, results.record["study"]] = results
-
-# %%
-sources = [
-    {"run": name, "study": study, "finished": results.record["finished"]}
-    for (name, study), results in runs.items()
-]
-run.table("sources", pd.DataFrame(sources), ["run", "study"])
+    runs.append((folder, Results(folder)))
+rows = [[name, results.record["study"], results.record["finished"]] for name, results in runs]
+run.table("sources", pd.DataFrame(rows, columns=["run", "study", "finished"]), ["run", "study"])
 
 # %% [markdown]
-# ## One yardstick
+# ### One yardstick
 #
 # The fusion study scores every single detector on every network and pair. It also says of each pair
 # whether it is near, far or corrupted, and whether it is *saturated*: so easy that it cannot order
@@ -63,8 +125,8 @@ run.table("sources", pd.DataFrame(sources), ["run", "study"])
 
 # %%
 PAIR = ["network", "id", "ood"]
-fusions = {name: results for (name, study), results in runs.items() if study == "fusion"}
-scored = pd.concat(reading.by_pair(results).assign(run=name) for name, results in fusions.items())
+fusions = {name: results for name, results in runs if results.record["study"] == "fusion"}
+scored = pd.concat(study.by_pair(results).assign(run=name) for name, results in fusions.items())
 yardstick = scored[scored.run == scored.groupby(PAIR).run.transform("first")]
 singles = yardstick[yardstick.detector != "fusion"].sort_values("auroc", kind="stable")
 best = singles.groupby(PAIR).tail(1).rename(columns={"detector": "leader", "auroc": "best"})
@@ -72,10 +134,9 @@ best = best.sort_index(kind="stable")[["run", *PAIR, "kind", "saturated", "leade
 run.table("pairs", best, PAIR).leader.value_counts().to_frame().T
 
 # %% [markdown]
-# That counts the pairs on which each detector is the best single one. A method's *regret* on a pair
-# is how far it falls behind that best.
+# That counts the pairs on which each detector is the best single one. Regrets are measured from that best.
 #
-# ## The detectors that may be ranked
+# ### The detectors that may be ranked
 #
 # Means can be ranked only if they are over the same pairs and networks. That holds within our fusion
 # run, and for a fusion run of yours that differs from it only in its detectors.
@@ -98,7 +159,7 @@ tables = []
 for name, results in fusions.items():
     if "rankings" in results.record["tables"]:
         table = results["rankings"].merge(results["cost"], "left", on="detector").assign(run=name)
-        named = reading.networks(results, table)
+        named = study.networks(results, table)
         tables.append(table.assign(network=named)[(name in alike) | (named != table.network)])
 standings = pd.concat(tables, ignore_index=True)
 
@@ -123,7 +184,8 @@ def pooled(table):
 
 # %%
 KEYS, AUROC = ["run", "network", "kind", "detector"], {"auroc": ("low", "high")}
-regrets = pooled(scored.merge(best[[*PAIR, "best"]], on=PAIR).eval("regret = best - auroc"))
+regrets = pooled(scored.merge(best[[*PAIR, "best"]], on=PAIR))
+regrets["regret"] = regrets.best - regrets.auroc
 regrets = pd.concat([regrets, regrets.assign(network="all")]).groupby(KEYS).regret
 regrets = regrets.agg(mean_regret="mean", worst_regret="max").round(4)
 standings = standings.drop(columns=regrets.columns).join(regrets, on=KEYS)
@@ -132,15 +194,15 @@ standings = standings.sort_values("auroc", ascending=False, kind="stable").round
 standings = run.table("standings", standings.set_index(KEYS).reset_index(), KEYS, AUROC)
 
 # %% mystnb={"image": {"alt": "Each detector's mean AUROC on near, far and corrupted images, shaded by its gap to the leader."}}
-overall = standings.query("run == @PUBLISHED and network == 'all'")
-order = list(overall.query("kind == 'near and far'").detector)
-behind_the_leader(overall.assign(column=overall.kind).sort_values("kind"), order)
+overall = standings[(standings.run == PUBLISHED) & (standings.network == "all")]
+order = list(overall.detector[overall.kind == "near and far"])
+figures.behind_the_leader(overall.assign(column=overall.kind).sort_values("kind"), order)
 
 # %% [markdown]
 # A box marks the leader of a column, and any detector that it does not beat. See whether one
 # detector has a box in every column.
 #
-# ## Every other method
+# ### Every other method
 #
 # Each study keeps a table `metrics`, with a row for each network, pair, detector and seed. Some have
 # more labels. `USUAL` gives a label's value in the study's usual setting, and those in `VARIANTS`
@@ -150,9 +212,10 @@ behind_the_leader(overall.assign(column=overall.kind).sort_values("kind"), order
 USUAL = {"pairs": {"data": "full"}, "screening": {"outliers": 100}}
 VARIANTS = ["rung"]
 tables = []
-for (name, study), results in runs.items():
-    table = reading.entries(results, USUAL.get(study, {}), VARIANTS if name == PUBLISHED else None)
-    tables.append(table.assign(run=name, study=study))
+for name, results in runs:
+    source = results.record["study"]
+    table = study.entries(results, USUAL.get(source, {}), VARIANTS if name == PUBLISHED else None)
+    tables.append(table.assign(run=name, study=source))
 entries = pd.concat(tables, ignore_index=True)
 entries = entries.merge(best.drop(columns=["run", "leader"]), "left", on=PAIR)
 
@@ -162,19 +225,19 @@ entries = entries.merge(best.drop(columns=["run", "leader"]), "left", on=PAIR)
 
 # %%
 SAME = [*PAIR, "detector", "seed", "n_id", "n_ood"]
-originals = entries.query("run == @PUBLISHED and study == 'fusion'")
-copies = entries.query("run == @PUBLISHED and study != 'fusion' and usual")
+yours = entries.run != PUBLISHED
+originals = entries[~yours & (entries.study == "fusion")]
+copies = entries[~yours & (entries.study != "fusion") & entries.usual]
 copies = copies.merge(originals[[*SAME, "auroc"]], on=SAME, suffixes=("", "_ranked"))
-gaps = (
-    (copies.auroc - copies.auroc_ranked).abs().groupby([copies.run, copies.study, copies.detector])
-)
-gaps = gaps.agg(rows="size", largest_gap="max").round(4).reset_index()
+copies["gap"] = (copies.auroc - copies.auroc_ranked).abs()
+gaps = copies.groupby(["run", "study", "detector"]).gap.agg(rows="size", largest_gap="max")
+gaps = gaps.round(4).reset_index()
 run.table("copies", gaps, ["run", "study", "detector"]).nlargest(3, "largest_gap")
 
 # %% [markdown]
 # A gap well above zero would mean that two methods share a name.
 #
-# ## What is left out
+# ### What is left out
 #
 # A row of ours needs a yardstick. One of yours is kept without, if it is about your `model` or a
 # pair that we know. And if a run has several rows for one method, pair and seed, it varied something
@@ -188,8 +251,7 @@ def among(table, columns):
 
 
 METHOD = ["run", "study", "network", "detector", "variant", "sees"]
-yours = entries.run != PUBLISHED
-models = [name for (name, _), results in runs.items() if results.parameters.get("model")]
+models = [name for name, results in runs if results.parameters.get("model")]
 welcome = yours & (entries.run.isin(models) | among(best, ["id", "ood"]))
 ranked = among(standings, ["run", "network", "detector"])
 
@@ -212,8 +274,9 @@ entries["reason"] = applies.idxmax(axis=1).where(applies.any(axis=1))
 
 # %%
 counts = entries.groupby(["run", "study", "reason"], sort=False).size().reset_index(name="rows")
-for row in counts.query("run != @PUBLISHED and reason != 'its detector is ranked'").itertuples():
-    run.note(f"Rows of {row.run} left out ({row.reason}): {row.rows}.")
+for row in counts.itertuples():
+    if row.run != PUBLISHED and row.reason != "its detector is ranked":
+        run.note(f"Rows of {row.run} left out ({row.reason}): {row.rows}.")
 run.table("left_out", counts, ["run", "study", "reason"])
 
 # %% [markdown]
@@ -222,38 +285,42 @@ run.table("left_out", counts, ["run", "study", "reason"])
 
 # %%
 kept = entries[entries.reason.isna()]
-lost = set(STUDIES[1:]) - set(kept.query("run == @PUBLISHED").study)
-lost |= set(counts.query("run == @PUBLISHED and reason.str.startswith('several')").study)
+lost = set(STUDIES[1:]) - set(kept.study[kept.run == PUBLISHED])
+lost |= set(counts.study[(counts.run == PUBLISHED) & counts.reason.str.startswith("several")])
 if lost:
     raise ValueError(f"The published runs of {sorted(lost)} do not join. See:\n{counts}")
 run.table("metrics", kept[[*METHOD, "id", "ood", "seed", "auroc"]], [*METHOD, "id", "ood", "seed"])
+
 # %% [markdown]
-# ## Each method beside MSP
+# ### Each method beside MSP
 #
 # The other methods ran on different pairs, so beside each we put the AUROCs of MSP and fusion on
 # its own pairs. MSP's comes from the same run if that has one, since it may score fewer images.
 
 # %%
 RUN = ["run", "study", *PAIR]
-own_msp = entries.query("usual and detector == 'msp'").groupby(RUN).auroc.mean().rename("own_msp")
+own_msp = entries[entries.usual & (entries.detector == "msp")]
+own_msp = own_msp.groupby(RUN).auroc.mean().rename("own_msp")
 rivals = yardstick.pivot_table("auroc", PAIR, "detector").reindex(columns=["msp", "fusion"])
 kept = kept.assign(kind=kept.kind.fillna("near and far"), saturated=False)
 by_pair = kept.groupby([*METHOD, "id", "ood", "kind", "saturated"], sort=False, as_index=False)
-means = by_pair[[*reading.FIGURES, "best"]].mean().join(own_msp, on=RUN).join(rivals, on=PAIR)
+means = by_pair[[*study.FIGURES, "best"]].mean().join(own_msp, on=RUN).join(rivals, on=PAIR)
 means = means.assign(msp=means.own_msp.fillna(means.msp), regret=means.best - means.auroc)
 
 # %% [markdown]
 # A mean is given only if every one of the method's pairs has the figure.
 
 # %%
-by_method = pooled(means).query("kind != 'with saturated'").groupby([*METHOD, "kind"], sort=False)
-methods = by_method[[*reading.FIGURES, "msp", "fusion"]].mean(skipna=False)
+means = pooled(means)
+by_method = means[means.kind != "with saturated"].groupby([*METHOD, "kind"], sort=False)
+methods = by_method[[*study.FIGURES, "msp", "fusion"]].mean(skipna=False)
 methods["gain"] = methods.auroc - methods.msp
 methods["worst_regret"] = by_method.regret.max(skipna=False)
 methods = methods.assign(pairs=by_method.size()).round(4).reset_index()
 run.table("methods", methods, [*METHOD, "kind"])
 run.finish()
-shown = methods.query("kind == 'near and far' and (network == 'small' or run != @PUBLISHED)")
+shown = methods[methods.kind == "near and far"]
+shown = shown[(shown.network == "small") | (shown.run != PUBLISHED)]
 shown[[*METHOD, "pairs", "auroc", "msp", "fusion", "worst_regret", "accuracy"]]
 
 # %% [markdown]
@@ -297,14 +364,14 @@ def gain(own, msp):
 
 
 # %% tags=["check"]
-from oodlib.studies.leaderboard import reference
+from oodlib.studies import leaderboard as study
 
 with check():
     baseline = np.array([60.0, 90, 75])
     assert np.isclose(gain(np.array([70.0, 95, 75]), baseline), 5), "Take its mean less MSP's."
     found = gain(np.array([np.nan, 88, np.nan]), baseline)
     assert np.isclose(found, -2), "Average MSP only over the pairs that the method ran on."
-    agrees(gain, reference.gain, reference.aurocs)
+    agrees(gain, study.gain, study.draw_aurocs)
 
 # %% [markdown]
 # ### 3. Criticise: top of the table

@@ -1,10 +1,12 @@
-"""Bring the tables of unlike runs to one form, so that they can be joined."""
+"""The ``leaderboard`` study: the tables of unlike runs in one form, so that they can be joined."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from oodlib._utils import project
 from oodlib.results import Results
 
 #: What a study calls the label that names its network.
@@ -13,6 +15,11 @@ NETWORK_LABELS = ("network", "backbone", "model")
 DESCRIPTIONS = ("group", "kind", "saturated", "weights", "family", "designed")
 FIGURES = ["auroc", "fpr95_id_positive", "accuracy"]
 _ENTRY = ["id", "ood", "detector", "seed"]
+
+
+def published_run(study: str) -> Results:
+    """Open the run of a study that the book shows."""
+    return Results(project.published() / study)
 
 
 def networks(results: Results, table: pd.DataFrame) -> pd.Series:
@@ -69,3 +76,18 @@ def by_pair(fusion: Results) -> pd.DataFrame:
     table = table.assign(**{k: v for k, v in defaults.items() if k not in table})
     columns = ["id", "ood", *defaults, "detector", "auroc"]
     return table[columns].assign(network=networks(fusion, table))
+
+
+# What the exercise is checked against.
+
+
+def gain(own: np.ndarray, msp: np.ndarray) -> float:
+    """Return the mean lead over MSP, on the pairs where ``own`` is not NaN."""
+    return float(np.nanmean(own - msp))
+
+
+def draw_aurocs(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw a method's AUROCs, with some pairs missing, and MSP's."""
+    own, msp = random.uniform(50, 100, (2, random.integers(4, 8))).round()
+    own[random.choice(len(own), random.integers(len(own) - 2), replace=False)] = np.nan
+    return own, msp
