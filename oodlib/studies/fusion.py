@@ -1,0 +1,182 @@
+"""The ``fusion`` study: the networks that it scores, its side analyses and its claims."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from oodlib import plots
+from oodlib._utils import hardware
+from oodlib.activations import Activations
+from oodlib.data import STRENGTHS, IDData, ImageSet, OODData, corrupt, load, load_ood
+from oodlib.detectors import Detector, create
+from oodlib.experiment import Run, Scoreboard, Trial
+from oodlib.extraction import extract
+from oodlib.models import pretrained
+from oodlib.statistics import outcome
+
+#: torchvision's first ResNet-50, which most papers use with ImageNet-1k as ID.
+IMAGENET_NETWORK = "resnet50.tv_in1k"
+#: Of ImageNet's validation images. They fit the detectors, and are not scored.
+FITTING_SHARE = 0.2
+_PAIR = ["network", "id", "ood"]
+_LEAD = "Its mean AUROC less that of the best single detector"
+_CAVEAT = "This is our own design. The held-out pairs share data sets with the design pairs."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case(Trial):
+    """A trial with the name of its network, whose model must not be changed afterwards.
+
+    A trial checks its model at every look at the activations, which for a large network costs more
+    than most detectors do. A case looks once.
+    """
+
+    source: Trial
+    network: str
+
+    @classmethod
+    def of(cls, trial: Trial, network: str) -> Self:
+        """Name a trial's network."""
+        return cls(trial.id, trial.seed, trial.model, trial.data, trial.ood_data, trial, network)
+
+    train = cached_property(lambda self: self.source.train)
+    calibration = cached_property(lambda self: self.source.calibration)
+    test = cached_property(lambda self: self.source.test)
+    accuracy = cached_property(lambda self: self.source.accuracy)
+
+    @cached_property
+    def ood(self) -> dict[str, Activations]:
+        """Activations of each OOD set's test part."""
+        return {name: self.activations(parts.test) for name, parts in self.ood_data.items()}
+
+    def activations(self, images: ImageSet) -> Activations:
+        return self.source.activations(images)
+
+    def corrupted(self, count: int, severity: int) -> Self:
+        """Put damaged copies of the first ``count`` ID test images in the OOD sets' place."""
+        copies = {kind: corrupt(self.data.test[:count], kind, severity) for kind in STRENGTHS}
+        return replace(self, ood_data={k: OODData(v[:0], v) for k, v in copies.items()})
+
+
+def imagenet_case(oods: Sequence[str], size: int, network: str = IMAGENET_NETWORK) -> Case:
+    """Return a network under its own head, with ImageNet's validation images as ID.
+
+    Its training part is a share of those images. That is enough for a percentile or a mean, but
+    not for anything that is estimated class by class. There are no calibration images.
+    """
+    train, test = load("imagenet_val", "test", size).split(FITTING_SHARE)
+    data = IDData(train, train[:0], test)
+    ood_data = {name: load_ood(name, data) for name in oods}
+    model = pretrained.load(network).to(hardware.device())
+    return Case.of(Trial("imagenet_val", 0, model, data, ood_data), network)
+
+
+def record_imagenet(run: Run, oods: Sequence[str], size: int) -> pd.DataFrame:
+    """Score the detectors that estimate nothing class by class, with ImageNet-1k as ID.
+
+    ASH also runs at the percentile that its authors chose for this network.
+    """
+    case, board = imagenet_case(oods, size), Scoreboard()
+    run.used(case)
+    names = ["msp", "max_logit", "energy", "entropy", "gen", "gradnorm", "react", "dice"]
+    for name in [*names, "ash", "ash(percentile=90)", "scale"]:
+        board.record(case, name, create(name).fit(case.train).score, network=case.network)
+    return run.table("imagenet", board.summary(_PAIR))
+
+
+def cost(case: Case, detectors: Mapping[str, Detector]) -> pd.DataFrame:
+    """Return each fitted detector's processor time from images to scores, in forward passes."""
+    forward = _seconds(extract, case.model, case.data.test[:256])
+    passes = [1 + _seconds(one.score, case.test[:256]) / forward for one in detectors.values()]
+    return pd.DataFrame({"detector": list(detectors), "passes": passes})
+
+
+def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    times = []
+    for _ in range(3):
+        start = time.process_time()
+        work(*arguments)
+        times.append(time.process_time() - start)
+    return median(times)
+
+
+def record_claims(
+    run: Run, board: Scoreboard, standings: pd.DataFrame, pools: Mapping[str, list[str]]
+) -> None:
+    """Judge the targets, which were set before any held-out pair was scored, saturated or not."""
+    singles = standings[standings.detector != "fusion"].set_index("detector")
+
+    def lead(pool: str) -> tuple[str, Any]:
+        if pool not in pools:
+            return _LEAD, "No published network was run."
+        strongest = singles[singles.group == pool].auroc.idxmax()
+        found = board.only(group=pools[pool]).compare([("fusion", strongest)], by=[])
+        return f"{_LEAD}, {plots.title(strongest)}", found.iloc[0]
+
+    judged = "held out" if "held out" in pools else "design pairs"
+    run.claim(
+        "Fusion has the best mean AUROC of the ID-only detectors, on pairs it was not designed on.",
+        "",
+        *lead(judged),
+        _CAVEAT + " Every single detector runs at its default settings.",
+        source="ours",
+    )
+    run.claim(
+        "Fusion keeps that lead on networks that others trained in full.",
+        "",
+        *lead("published networks"),
+        "Each network is a single checkpoint, so the interval covers only the test images.",
+        source="ours",
+    )
+    # A maximum over pairs has no DeLong interval, so the mean and every seed must agree.
+    safest = singles[singles.group == judged].worst_regret.idxmin()
+    entries = board.only(group=pools[judged]).metrics()
+    rooms = [_room(entries, safest), *(_room(one, safest) for _, one in entries.groupby("seed"))]
+    run.claim(
+        "On the held-out pairs, fusion's worst regret is under half that of any single detector.",
+        "",
+        f"Half the worst regret of the safest single detector, {plots.title(safest)}, "
+        "less fusion's",
+        {"difference": rooms[0], "low": None, "high": None, "outcome": outcome(rooms)},
+        _CAVEAT + " A worst case rests on one pair, so it is less certain than a mean.",
+        source="ours",
+    )
+
+
+def _room(entries: pd.DataFrame, rival: str) -> float:
+    """Return how far fusion's worst regret is below half of the rival's."""
+    aurocs = entries.pivot_table("auroc", _PAIR, "detector")
+    best = aurocs.drop(columns="fusion").max(axis=1)
+    return (best - aurocs[rival]).max() / 2 - (best - aurocs["fusion"]).max()
+
+
+# What the exercises are checked against.
+
+
+def fuse(meaning: np.ndarray, look: np.ndarray, margin: float) -> np.ndarray:
+    """Return fusion's rule, on ``(images, scores)`` and ``(images, blocks)`` p-values."""
+    return -np.log(meaning).mean(1) + np.maximum(0, -np.log(look).mean(1) - margin)
+
+
+def draw_p_values(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, float]:
+    """Draw the arguments of :func:`fuse`."""
+    images = random.integers(2, 4)
+    meaning, look = (random.uniform(0.01, 1, (images, random.integers(3, 6))) for _ in range(2))
+    return meaning.round(2), look.round(2), round(random.uniform(0.3, 1.5), 1)
+
+
+def worst_regret(own: np.ndarray, rivals: np.ndarray) -> float:
+    """Return the largest gap to the best of the ``(detectors, pairs)`` AUROCs."""
+    return float((rivals.max(0) - own).max())
+
+
+def draw_aurocs(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw the arguments of :func:`worst_regret`."""
+    table = random.integers(50, 100, random.integers(3, 6, 2))
+    return table[0], table[1:]
