@@ -83,3 +83,9 @@ def mistake_plane(rates: pd.DataFrame) -> None:
         ax.set_ylabel(name, parse_math=False)
     figure.supxlabel("Right but flagged (% of images)", size=10)
     figure.supylabel("Wrong and passed (% of images)", size=10)
+
+
+def wrong_answers_passed(pools: pd.DataFrame) -> pd.DataFrame:
+    """Return the ``share`` of each pool's wrong answers that pass, or NaN if it has none."""
+    shares = pools.pivot(index=["id", "pool", "detector"], columns="measure", values="value")
+    return (shares["wrong and passed"] / (1 - shares["accuracy"])).reset_index(name="share")
