@@ -10,9 +10,8 @@
 # # Lab: do the cures work?
 #
 # Li et al. argue that a classifier answers the wrong question for out-of-distribution (OOD)
-# detection, and that the usual cures do not change that. This lab trains and measures each cure:
-# outlier exposure, an extra class, epistemic uncertainty and generative models. Then it tries what
-# they propose instead, which is to estimate P(OOD | x) directly.
+# detection, and that the usual cures do not change that. In part one you write one cure, outlier
+# exposure. Part two measures it beside the others, and beside what they propose instead.
 #
 # ## Parameters
 
@@ -21,16 +20,18 @@ id_set = "digits"  # a path with a slash names a folder of your own images
 ood_sets = ["letters", "photos"]
 seeds = [0, 1, 2]  # one classifier for each; together they are the ensemble
 network = "tiny"  # tiny, small, resnet18 or resnet34
-image_size = 16
-epochs = 6
-recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
+image_size = 16  # pixels a side
+epochs = 6  # passes over the training images
 test_images = 300  # the most to score from each set; None for all
-retrain = False  # True trains the classifiers again even where a stored checkpoint matches
-fine_tuning = {"epochs": 1, "learning_rate": 0.02, "schedule": "cosine"}  # changes to the recipe
 outlier_set = "symbols"  # its train split is the auxiliary outliers
 severities = [3]  # of the corruptions, from 1 to 5
 extra_set = "letters"  # it has the two extra classes, each given with the classes that resemble it
 extra_classes = {"E": ["F", "H"], "K": ["R", "X"]}
+
+# Advanced
+recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
+retrain = False  # True trains the classifiers again even where a stored checkpoint matches
+fine_tuning = {"epochs": 1, "learning_rate": 0.02, "schedule": "cosine"}  # changes to the recipe
 laplace_images = [30, 1000]
 ensemble_shares = [0.1, 1.0]  # of the training images
 ensemble_epochs_factors = [2, 1]  # for each share, how many times as many epochs
@@ -41,30 +42,18 @@ output_dir = None  # by default runs/notebook/cures
 
 # %%
 from dataclasses import replace
-from functools import partial
-from itertools import product
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit
 from scipy.stats import norm
 
-from oodlib import Activations, plots, training
-from oodlib.data import OODData, load, load_ood
-from oodlib.data.corruptions import STRENGTHS, corrupt
-from oodlib.data.outliers import auxiliary
-from oodlib.detectors.gaussians import class_means, second_moment, squared_distances
+from oodlib import Activations, metrics, plots, statistics, training
+from oodlib.data import STRENGTHS, OODData, auxiliary, corrupt, load, load_ood
+from oodlib.detectors import create
+from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.experiment.discriminators import discriminator
-from oodlib.experiment.recording import Run
-from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.trials import Setup
-from oodlib.plots.trends import transfer, trends
-from oodlib.statistics import judge_mean
-from oodlib.studies import published
-from oodlib.studies.cures import figures, generative
-from oodlib.studies.cures.epistemic import LastLayerLaplace, disagreement, total_uncertainty
-from oodlib.studies.cures.extra_class import ExtraClass, extra_class_odds, with_extra_class
+from oodlib.studies import cures, cures_figures
 
 run = Run("cures", globals())
 setup = Setup(network, image_size, epochs, recipe, test_images, retrain)
@@ -75,41 +64,12 @@ if len(ensemble_shares) != len(ensemble_epochs_factors):
     raise ValueError("ensemble_epochs_factors needs one entry for each of ensemble_shares.")
 
 # %% [markdown]
-# ## The classifiers and their control
+# ## Part one: outlier exposure by hand
 #
-# A *trial* is one trained classifier with its data. We train one for each seed, and score it by MSP.
+# A *trial* is one trained classifier with its in-distribution (ID) and OOD images. The cure needs a
+# third kind, *auxiliary outliers*. These must hold no ID class, and no image that we score.
 
-# %%
-trials = list(setup.trials({id_set: ood_sets}, seeds))
-data, ood_data = trials[0].data, trials[0].ood_data
-board = Scoreboard()
-for trial in trials:
-    run.used(trial)
-    # MSP learns nothing from its fit, so this function serves for every model below.
-    msp = board.evaluate(trial, "msp").score
-
-# %% [markdown]
-# The first two cures train a classifier further. More training alone could change its scores, so
-# the *control* is trained for just as long, with plain cross-entropy.
-
-# %%
-def fine_tuned(starts, objective):
-    """Return the trials, each with its classifier trained further on the objective."""
-    longer = setup.recipe_for(id_set, **fine_tuning)
-    jobs = [training.Job(t.model, data.train, longer, objective, t.seed) for t in starts]
-    models = setup.train(jobs)
-    return [replace(trial, model=model) for trial, model in zip(starts, models, strict=True)]
-
-
-controls = fine_tuned(trials, training.CrossEntropy())
-
-# %% [markdown]
-# ## Outlier exposure
-#
-# The classifier learns to give a uniform prediction on auxiliary outliers. These must hold no ID
-# class, no ID image, and no image that we score.
-
-# %%
+# %% mystnb={"image": {"alt": "Rows of ID images, of auxiliary outliers and of OOD images."}}
 def usable(images, scored):
     used = [data.train, data.calibration, data.test] + [ood.test for ood in scored.values()]
     images = auxiliary(images, unlike=[data.test], apart_from=used)
@@ -117,275 +77,244 @@ def usable(images, scored):
     return images
 
 
+trials = list(setup.trials({id_set: ood_sets}, seeds))
+first, data, ood_data = trials[0], trials[0].data, trials[0].ood_data
 outliers = usable(load(outlier_set, "train", image_size), ood_data)
-exposed = fine_tuned(trials, training.OutlierExposure(outliers, ratio=0.5))
+plots.images({"ID": data.test, "Outliers": outliers, "OOD": ood_data[ood_sets[0]].test})
 
 # %% [markdown]
-# If the outliers come from a set that we also score, the method has seen its target there. We mark
-# that pair, and leave it out of the means.
+# We train on the middle row, and hope that the lesson carries over to the bottom one. The loss is
+# the usual cross-entropy, plus a term that is least when an outlier's classes are equally likely.
+
+# %%
+def exposure_loss(model, batch):
+    count = len(batch.images)
+    logits = model(torch.cat([batch.images, batch.draw(outliers, round(count / 2))]))
+    to_uniform = -logits[count:].log_softmax(dim=1).mean()
+    return torch.nn.functional.cross_entropy(logits[:count], batch.labels) + 0.5 * to_uniform
+
+
+def one_batch():
+    device, some = next(first.model.parameters()).device, data.train[:16]
+    images, labels = some.images.to(device) / 255, some.labels.to(device)
+    return training.Batch(images, labels, setup.recipe_for(id_set), torch.Generator().manual_seed(0))
+
+
+library = training.OutlierExposure(outliers, ratio=0.5)
+assert torch.allclose(exposure_loss(first.model, one_batch()), *library(first.model, one_batch()))
+
+# %% [markdown]
+# The library's loss is the same, so we train each classifier further on it. More training alone
+# could change the scores. So a *control* is trained for just as long, with plain cross-entropy.
+
+# %%
+def fine_tuned(starts, objective):
+    longer = setup.recipe_for(id_set, **fine_tuning)
+    jobs = [training.Job(t.model, data.train, longer, objective, t.seed) for t in starts]
+    return [replace(t, model=model) for t, model in zip(starts, setup.train(jobs), strict=True)]
+
+
+controls, exposed = fine_tuned(trials, training.CrossEntropy()), fine_tuned(trials, library)
+
+# %% [markdown]
+# Both are scored by *MSP*, which is high where the largest softmax probability is low.
+
+# %% mystnb={"image": {"alt": "Histograms of MSP on ID and OOD images, for the control and for outlier exposure."}}
+msp = create("msp").fit(first.train).score  # it learns nothing, so it serves for every model
+for name, trial in {"Control": controls[0], "Outlier exposure": exposed[0]}.items():
+    known, unknown = msp(trial.test), msp(trial.ood[ood_sets[0]])
+    scores = pd.DataFrame({"ID": pd.Series(known), "OOD": pd.Series(unknown)})
+    title = f"{name}: AUROC {metrics.auroc(known, unknown):.1%}"
+    scores.plot.hist(bins=40, alpha=0.6, figsize=(6, 2), title=title)
+
+# %% [markdown]
+# See whether the cure moves the OOD images to the right. Its price may lie elsewhere: a noisy or
+# blurred ID image still has a right answer, but it can look like an outlier.
+
+# %% mystnb={"image": {"alt": "ID images as they are, and under each corruption."}}
+versions = {"clean": [data.test[:1000]]}
+for kind in STRENGTHS:
+    versions[kind] = [corrupt(data.test[:1000], kind, severity) for severity in severities]
+plots.images({kind: copies[-1] for kind, copies in versions.items()})
+
+# %% [markdown]
+# ## Part two: the study
+#
+# ### Outlier exposure
+#
+# Now we score every seed and OOD set. If the outliers come from a set that we also score, the
+# method has seen its target there. We mark that pair, and leave it out of the means.
 
 # %% mystnb={"image": {"alt": "AUROC on each OOD set of the control and of outlier exposure."}}
-UNSEEN = f"ood != {outlier_set!r}"
+board, unseen = Scoreboard(), [ood for ood in ood_sets if ood != outlier_set]
+for trial in trials:
+    run.used(trial)
+    board.record(trial, "msp", msp)
 for control, trial in zip(controls, exposed, strict=True):
     board.record(control, "Control", msp)
     for ood in ood_sets:
-        sees = "target" if ood == outlier_set else "outliers"
+        sees = "outliers" if ood in unseen else "target"
         board.record(trial, "Outlier exposure", msp, [ood], sees=sees)
-plots.intervals(board.summary(where="detector != 'msp'"), "ood", "detector")
-exposure = run.table("exposure", board.compare([("Outlier exposure", "Control")], [], UNSEEN))
-exposure
+plots.intervals(board.only(detector=["Control", "Outlier exposure"]).summary(), "ood", "detector")
+run.table("exposure", board.only(ood=unseen).compare([("Outlier exposure", "Control")], []))
 
 # %% [markdown]
-# The table gives the mean gain over the control. The price may lie elsewhere. A noisy or blurred ID
-# image still has a right answer, but it can look like an outlier. So we corrupt some test images.
-
-# %%
-clean = data.test[:1000]
-versions = {"clean": [clean]}
-for kind in STRENGTHS:
-    versions[kind] = [corrupt(clean, kind, severity) for severity in severities]
-
-# %% [markdown]
-# For each seed and image, we note whether the class is right, as a mean over the severities.
-
-# %%
-def right_answers(group, images):
-    """A row for each seed and a column for each image: true where the class is right."""
-    return np.stack([t.activations(images).logits.argmax(1) == images.labels for t in group])
-
-
-def answers(group):
-    found = {}
-    for kind, copies in versions.items():
-        found[kind] = np.mean([right_answers(group, images) for images in copies], axis=0)
-    return found | {"all corruptions": np.mean([found[kind] for kind in STRENGTHS], axis=0)}
-
-# %% [markdown]
-# Both models see the same images, so the change in accuracy gets a paired interval.
+# That is the mean gain. For the price, we note for each seed and image whether the class is right.
 
 # %% mystnb={"image": {"alt": "The change in accuracy from outlier exposure, on clean images and under each corruption."}}
-before, after = answers(controls), answers(exposed)
-rows = []
+def right_answers(group):
+    found = {}
+    for kind, copies in versions.items():
+        right = [[t.activations(x).logits.argmax(1) == x.labels for t in group] for x in copies]
+        found[kind] = np.mean(right, axis=0)  # over the severities
+    return found | {"all corruptions": np.mean([found[kind] for kind in STRENGTHS], axis=0)}
+
+
+before, after, rows = right_answers(controls), right_answers(exposed), []
 for kind in before:
     row = {"images": kind, "control": before[kind].mean(), "exposed": after[kind].mean()}
-    rows.append(row | judge_mean(after[kind] - before[kind]))
+    rows.append(row | statistics.judge_mean(after[kind] - before[kind]))
 changes = pd.DataFrame(rows)
 run.table("corrupted_accuracy", changes, keys=["images"], intervals={"difference": ("low", "high")})
-ax = plots.intervals(changes, "images", value="difference")
-ax.set_xlabel("Accuracy with outlier exposure, less the control's (points)");
+plots.intervals(changes, "images", value="difference").set_xlabel("Accuracy gained (points)");
 
 # %% [markdown]
 # A mark left of zero is a cost. Compare it with the clean row to see what the corruption adds.
 #
-# ## An extra class
+# ### An extra class
 #
 # Now the classifier gets one more output, "none of these", trained on a single class of outliers.
-# We do it twice, and test each model on the relatives of both classes. Neither has seen those. So
-# each class, and each list of relatives, becomes an OOD set of its own.
+# We do it twice. Each class, and each list of its relatives, becomes an OOD set of its own.
 
 # %%
-others = load_ood(extra_set, data)
-scored = {}
+others, scored, taught = load_ood(extra_set, data), {}, {}
 for name, relatives in extra_classes.items():
     for ood, labels in {name: [name], f"like {name}": relatives}.items():
-        test = others.test.select(labels)[:test_images]
-        scored[ood] = OODData(others.tuning.select(labels), test)
-        run.used_images("OOD test", test)
+        scored[ood] = OODData(others.tuning.select(labels), others.test.select(labels)[:test_images])
+        run.used_images("OOD test", scored[ood].test)
 scored |= ood_data
-
-# %% [markdown]
-# Give each classifier its extra output, and train it on each of the two classes.
-
-# %%
 pool = load(extra_set, "train", image_size)
-widened = [replace(t, model=with_extra_class(t.model), ood_data=scored) for t in trials]
-taught = {}
+widened = [replace(t, model=cures.with_extra_class(t.model), ood_data=scored) for t in trials]
 for name in extra_classes:
-    taught[name] = fine_tuned(widened, ExtraClass(usable(pool.select([name]), scored)))
+    taught[name] = fine_tuned(widened, cures.ExtraClass(usable(pool.select([name]), scored)))
 
 # %% [markdown]
-# For the verdict, we note whether an OOD set holds the relatives of a model's own extra class, or
-# those of the other.
+# The score is the odds of the extra class. We note whose relatives each OOD set holds.
 
-# %%
-def relation(name, ood):
-    return "own" if ood == f"like {name}" else "other" if ood.startswith("like ") else "none"
-
-# %%
+# %% mystnb={"image": {"alt": "AUROC of the control and of the two extra-class models on each group of OOD images."}}
 extra = Scoreboard()
 for place, control in enumerate(controls):
     extra.record(replace(control, ood_data=scored), "Control", msp, relation="none")
-    for name in extra_classes:
-        trial, method = taught[name][place], f"Extra class: {name}"
+    for name, group in taught.items():
+        whose = {f"like {one}": "own" if one == name else "other" for one in extra_classes}
         for ood in scored:
             sees = "target" if ood in (name, extra_set) else "outliers"
-            labels = {"sees": sees, "relation": relation(name, ood)}
-            extra.record(trial, method, extra_class_odds, [ood], **labels)
-
-# %% mystnb={"image": {"alt": "AUROC of the control and of the two extra-class models on each group of OOD images."}}
-matches = [(f"Extra class: {name}", "Control") for name in extra_classes]
-plots.intervals(run.table("extra_class", extra.summary()), "ood", "detector")
-run.table("extra_class_gains", extra.compare(matches));
+            labels = {"sees": sees, "relation": whose.get(ood, "none")}
+            extra.record(group[place], f"Extra class: {name}", cures.extra_class_odds, [ood], **labels)
+run.table("extra_class_gains", extra.compare([(f"Extra class: {one}", "Control") for one in taught]))
+plots.intervals(run.table("extra_class", extra.summary()), "ood", "detector");
 
 # %% [markdown]
 # Follow one extra-class model down the rows, from its own class to sets that are nothing like it.
 #
-# ## Epistemic uncertainty
+# ### Epistemic uncertainty
 #
-# Many classifiers fit the training images about equally well, and they may disagree on an OOD
-# image. Call them *members*. We score their logits by their total uncertainty and by their
-# disagreement, beside the entropy of one network. We also keep the amount of disagreement. A
-# scoreboard wants a function from a test set to its scores, and a dictionary's `get` is one.
+# Many classifiers, or *members*, fit the training images about equally well, and they may differ on
+# an OOD image. Their *total uncertainty* is the entropy of their mean prediction. Their
+# *disagreement* is what remains of it once the mean of their own entropies is taken away.
 
 # %%
-def one_network(test):
-    return total_uncertainty(test.logits[None])
-
-
 def enter_members(trial, members, **labels):
     """`members` maps each of the trial's test sets to (members, images, classes) logits."""
-    total = {test: total_uncertainty(logits) for test, logits in members.items()}
-    apart = {test: disagreement(logits) for test, logits in members.items()}
-    growth.record(trial, "One network", one_network, **labels)
-    growth.record(trial, "Total uncertainty", total.get, **labels)
-    growth.record(trial, "Disagreement", apart.get, **labels)
+    total = {test: cures.total_uncertainty(logits) for test, logits in members.items()}
+    apart = {test: cures.disagreement(logits) for test, logits in members.items()}
+    alone = {test: cures.total_uncertainty(test.logits[None]) for test in members}
+    for name, scores in {"One network": alone, "Total uncertainty": total, "Disagreement": apart}.items():
+        growth.record(trial, name, scores.get, **labels)
     on_ood = np.mean([apart[test].mean() for test in trial.ood.values()])
     amounts.append(labels | {"on_id": float(apart[trial.test].mean()), "on_ood": on_ood})
 
 # %% [markdown]
-# We get members in two ways. A last-layer Laplace approximation keeps the trained network, and
-# draws heads from a Gaussian that narrows as it is fitted on more images. Its prior is the one that
-# the weight decay stood for in training.
+# *Last-layer Laplace* keeps the network, and draws heads from a Gaussian that narrows with more
+# images. Its prior is the weight decay's. An *ensemble* trains whole networks, one for each seed.
 
-# %%
-growth, amounts = Scoreboard(), []
+# %% mystnb={"image": {"alt": "Mean AUROC against the number of training images, for Laplace and for the ensemble."}}
+growth, amounts, BY = Scoreboard(), [], ["method", "images"]
 prior_precision = setup.recipe_for(id_set).weight_decay * len(data.train)
-counts = sorted({min(count, len(data.train)) for count in laplace_images})
 for trial in trials:
-    for count in counts:
-        heads = LastLayerLaplace(trial.train[:count], 200, prior_precision, trial.seed)
+    for count in sorted({min(count, len(data.train)) for count in laplace_images}):
+        heads = cures.LastLayerLaplace(trial.train[:count], 200, prior_precision, trial.seed)
         members = {test: heads.logits(test) for test in [trial.test, *trial.ood.values()]}
-        enter_members(trial, members, method="Last-layer Laplace", images=count)
-
-# %% [markdown]
-# An ensemble trains whole networks, one for each seed. There is only one ensemble for each amount of
-# data, so we enter it beside each of its members.
-
-# %%
+        enter_members(trial, members, method=cures.LAPLACE, images=count)
 for share, factor in zip(ensemble_shares, ensemble_epochs_factors, strict=True):
     ensemble = list(setup.trials({id_set: ood_sets}, seeds, share, factor))
     on_id = torch.stack([member.test.logits for member in ensemble])
     on_ood = {ood: torch.stack([member.ood[ood].logits for member in ensemble]) for ood in ood_data}
-    for trial in ensemble:
+    for trial in ensemble:  # the one ensemble enters beside each of its members
         run.used(trial)
         members = {trial.test: on_id} | {trial.ood[ood]: on_ood[ood] for ood in ood_data}
         enter_members(trial, members, method="Ensemble", images=len(trial.data.train))
-
-# %% [markdown]
-# What happens as the members get more data?
-
-# %% mystnb={"image": {"alt": "Mean AUROC against the number of training images, for Laplace and for the ensemble."}}
-BY = ["method", "images"]
-trends(run.table("epistemic", growth.summary(BY)), "images", "method", "Training images")
+plots.trends(run.table("epistemic", growth.summary(BY)), "images", "method", "Training images")
 run.table("epistemic_gains", growth.compare([("Total uncertainty", "One network")], BY))
 doubts = run.table("disagreement", pd.DataFrame(amounts).groupby(BY, as_index=False).mean())
 doubts
 
 # %% [markdown]
-# The table is the mean disagreement, in nats. See whether it shrinks on OOD images as well as on ID
-# ones, and whether the total uncertainty then meets the entropy of one network.
+# The table is the mean disagreement, in nats. See whether more data shrinks it on OOD images too.
 #
-# ## Generative models
+# ### Generative models
 #
 # A generative model flags the images that it finds unlikely. Does a better model detect better? Take
-# ID data from N(0, 1), OOD data from N(2, 1) and the model N(μ, 1). The score is |x − μ|, and the
-# AUROC has a closed form, because the sum and the difference of an ID and an OOD draw are
-# independent.
+# ID data from N(0, 1), OOD data from N(2, 1) and the model N(μ, 1), whose AUROC has a closed form.
 
 # %% mystnb={"image": {"alt": "In the Gaussian example, the loss is lowest at a mean of zero, but the AUROC is not highest there."}}
 mean = np.linspace(-3, 3, 61)
 further, same_side = norm.cdf(2 / 2**0.5), norm.cdf((2 - 2 * mean) / 2**0.5)
 example = {"mean": mean, "loss": (np.log(2 * np.pi) + 1 + mean**2) / 2}
 example["auroc"] = further * same_side + (1 - further) * (1 - same_side)
-figures.gaussian_example(run.table("gaussian_example", pd.DataFrame(example)))
+cures_figures.gaussian_example(run.table("gaussian_example", pd.DataFrame(example)))
 
 # %% [markdown]
-# The true model, μ = 0, is not the best detector. Next, a mixture of one Gaussian for each class,
-# on the classifier's features. Its loss is minus the log-density, in nats for each feature.
+# The true model, μ = 0, is not the best detector. Now three real ones, each scoring by its loss. A
+# *mixture* has a Gaussian for each class's features, and we spoil it by degrees. A *flow* models the
+# pixels, and improves with training. A *diffusion* model's loss is its error in removing noise.
 
 # %%
-def mixture_loss(means, priors, directions, variances, test):
-    """The classes share one covariance, with these `variances` along these `directions`."""
-    whitening = directions / variances.sqrt()
-    distances = squared_distances(test.features.double() @ whitening, means @ whitening)
-    volume = (2 * torch.pi * variances).log().sum() / 2
-    return (volume - (priors.log() - distances / 2).logsumexp(1)) / len(variances)
-
-# %% [markdown]
-# A model's loss is its OOD score. Its mean on held-out ID images says how good a model it is.
-
-# %%
-density, fits = Scoreboard(), []
-
-
-def enter_density(trial, model, setting, unit, loss):
-    density.record(trial, model, loss, setting=setting)
+def enter_density(trial, name, setting, unit, loss):
+    density.record(trial, name, loss, setting=setting)
     held_out = float(loss(trial.calibration).mean())
-    fits.append({"detector": model, "setting": setting, "unit": unit, "loss": held_out})
-
-# %% [markdown]
-# We spoil the mixture on purpose, by blending its covariance with a multiple of the identity.
-# `partial` fills in every argument but the test images.
-
-# %%
-BLENDS = [0.001, 0.03, 0.1, 0.3, 0.7, 1.0]  # not 0, where a dead feature would have no variance
-for trial in trials:
-    features, index = trial.train.features, trial.train.labels.unique(return_inverse=True)[1]
-    means, priors = class_means(features, index), index.bincount() / len(index)
-    variances, directions = torch.linalg.eigh(second_moment(features, means, index))
-    for blend in BLENDS:
-        blended = (1 - blend) * variances + blend * variances.mean()
-        loss = partial(mixture_loss, means, priors, directions, blended)
-        enter_density(trial, "Mixture", blend, "nats a feature", loss)
-
-# %% [markdown]
-# Last, two models of the pixels, which owe nothing to the classifier. The flow starts as one
-# Gaussian, and gets better with training. The diffusion model's score is its denoising error.
-
-# %%
-def pixel_loss(model, test):
-    return generative.losses(model, test.images)
+    fits.append({"detector": name, "setting": setting, "unit": unit, "loss": held_out})
 
 
-for trial in trials:
-    start = generative.Flow(data.train, generative_size, trial.seed)
-    for steps in flow_steps:
-        flow = generative.fit(start, data.train, steps, trial.seed)
-        enter_density(trial, "Flow", steps, "bits a dimension", partial(pixel_loss, flow))
-    start = generative.Diffusion(generative_size, trial.seed)
-    model = generative.fit(start, data.train, diffusion_steps, trial.seed)
-    enter_density(trial, "Diffusion", diffusion_steps, "squared error", partial(pixel_loss, model))
-
-# %% [markdown]
-# Put each model's AUROC beside its loss.
+def pixel_loss(start, steps, seed):
+    model = cures.fit(start, data.train, steps, seed)
+    return lambda test: cures.losses(model, test.images)
 
 # %% mystnb={"image": {"alt": "AUROC on each OOD set against the loss on held-out ID images, for the mixture and the flow."}}
+density, fits = Scoreboard(), []
+for trial in trials:
+    for blend in [0.001, 0.03, 0.1, 0.3, 0.7, 1.0]:  # at 0, a dead feature would have no variance
+        enter_density(trial, "Mixture", blend, "nats a feature", cures.mixture(trial.train, blend))
+for trial in trials:
+    flow = cures.Flow(data.train, generative_size, trial.seed)
+    for steps in flow_steps:
+        enter_density(trial, "Flow", steps, "bits a dimension", pixel_loss(flow, steps, trial.seed))
+    loss = pixel_loss(cures.Diffusion(generative_size, trial.seed), diffusion_steps, trial.seed)
+    enter_density(trial, "Diffusion", diffusion_steps, "squared error", loss)
 losses = pd.DataFrame(fits).groupby(["detector", "setting", "unit"], as_index=False).mean()
 likelihood = density.summary(["ood", "setting"]).merge(losses)
-keys = ["ood", "setting", "detector"]
-run.table("likelihood", likelihood, keys=keys, intervals={"auroc": ("low", "high")})
-figures.loss_against_auroc(likelihood.query("detector != 'Diffusion'"))
-likelihood.query("detector == 'Diffusion'")[["detector", "ood", "auroc", "low", "high"]]
+run.table("likelihood", likelihood, ["ood", "setting", "detector"], {"auroc": ("low", "high")})
+cures_figures.loss_against_auroc(likelihood[likelihood.detector != "Diffusion"])
+likelihood[likelihood.detector == "Diffusion"][["detector", "ood", "auroc", "low", "high"]]
 
 # %% [markdown]
-# Further left is a better model of the ID data. If that made a better detector, every line would
-# rise to the left. An AUROC below 50 means that the OOD images are the likelier ones.
+# If a better model made a better detector, every line would rise to the left. An AUROC below 50
+# means that the OOD images are the likelier ones.
 #
-# ## Estimating P(OOD | x) directly
+# ### Estimating P(OOD | x) directly
 #
-# Bayes' rule needs a model $q$ of the outliers and their share $\pi$. With $p$ for the ID density,
-# the log-odds of OOD are $\log q(x)/p(x) + \log \pi/(1-\pi)$. We state $q$ by giving samples of it,
-# take $\pi = 1/2$, and estimate the log-ratio by logistic regression on every block's activations.
+# Bayes' rule needs a model of the outliers, and their share. We state the model by giving samples,
+# take a share of one half, and estimate the log-odds by logistic regression on every block.
 
 # %%
 def every_block(found):
@@ -393,7 +322,6 @@ def every_block(found):
 
 
 def log_odds(trial, samples):
-    """Map each of the trial's test sets to its images' log-odds of being OOD."""
     count = min(len(trial.calibration), len(samples), 1000)
     known, unknown = trial.calibration[:count], trial.activations(samples[:count])
     regression = discriminator(every_block(known), every_block(unknown))
@@ -401,154 +329,42 @@ def log_odds(trial, samples):
 
 # %% [markdown]
 # Each OOD set's tuning part is the *right* outlier model for that set, and a *wrong* one for the
-# others. The auxiliary outliers are the model that one could state without knowing the target.
-
-# %%
-AUXILIARY = "auxiliary outliers"
-sources = {name: parts.tuning for name, parts in ood_data.items()} | {AUXILIARY: outliers}
-odds = {(trial, name): log_odds(trial, sources[name]) for trial in trials for name in sources}
-
-# %% [markdown]
-# Score every OOD set under every outlier model. Only the auxiliary one joins the other cures on the
-# main scoreboard.
+# others. Only the auxiliary outliers need no knowledge of the target, so they join the main board.
 
 # %% mystnb={"image": {"alt": "Matrix of AUROC with a row for each outlier model and a column for each OOD set."}}
-direct = Scoreboard()
-for (trial, source), found in odds.items():
-    for ood in ood_sets:
-        sees = "target" if ood == sources[source].name else "outliers"
-        direct.record(trial, "Direct", found.get, [ood], sees=sees, source=source)
-        if source == AUXILIARY:
-            board.record(trial, "Direct", found.get, [ood], sees=sees)
-transfer(run.table("direct", direct.summary(["source", "ood"])));
-
-# %% [markdown]
-# The boxed cells have the right model. A probability promises more than a ranking, though: of the
-# images given 10%, one in ten should be OOD. We check that on an even mix of ID and OOD images, so
-# each side's weights add up to 1.
-
-# %%
-parts = []
+sources = {name: parts.tuning for name, parts in ood_data.items()} | {"auxiliary outliers": outliers}
+direct, odds = Scoreboard(), {}
 for trial in trials:
-    for source, ood in product(ood_data, ood_sets):
-        model = "Right outlier model" if source == ood else "Wrong outlier model"
-        for is_ood, test in enumerate([trial.test, trial.ood[ood]]):
-            part = {"p": expit(odds[trial, source][test]), "is_ood": is_ood}
-            part |= {"weight": 1 / len(test), "model": model, "seed": trial.seed}
-            parts.append(pd.DataFrame(part))
-predictions = pd.concat(parts)
+    for source, samples in sources.items():
+        odds[trial, source] = found = log_odds(trial, samples)
+        for ood in ood_sets:
+            sees = "target" if ood == samples.name else "outliers"
+            direct.record(trial, "Direct", found.get, [ood], sees=sees, source=source)
+            if samples is outliers:
+                board.record(trial, "Direct", found.get, [ood], sees=sees)
+plots.transfer(run.table("direct", direct.summary(["source", "ood"])));
 
 # %% [markdown]
-# Sort the images into five bins of probability. In each, compare the mean probability with the
-# share of images that are OOD.
+# The boxed cells have the right model. A probability promises more than a ranking, though: in an
+# even mix of ID and OOD images, one in ten of those given 10% should be OOD.
 
 # %% mystnb={"image": {"alt": "The share of images that are OOD against the predicted probability, for right and wrong outlier models."}}
-predictions["bin"] = (5 * predictions.p).astype(int).clip(upper=4)
-predictions["predicted"] = predictions.weight * predictions.p
-predictions["observed"] = predictions.weight * predictions.is_ood
-sums = predictions.groupby(["model", "bin", "seed"]).sum()
-shares = sums[["predicted", "observed"]].div(sums.weight, axis=0).groupby(["model", "bin"])
-bins = shares.mean().assign(seed_min=shares["observed"].min(), seed_max=shares["observed"].max())
-figures.reliability(run.table("reliability", bins.reset_index()), "model");
+cures_figures.reliability(run.table("reliability", cures.reliability(odds)), "model");
 
 # %% [markdown]
-# Look at the left end. A point above the diagonal there means OOD images that were confidently
-# passed as ID.
+# At the left end, a point above the diagonal means OOD images that were confidently passed as ID.
 #
-# ## Verdicts
+# ### Verdicts
 #
-# Keep the main scoreboard, and look up the paper's figures.
+# We keep the main board. One call then judges the claims. It is bookkeeping, and you may skip it.
 
 # %%
 run.table("metrics", board.metrics())
 run.table("summary", board.summary())
-run.table("means", board.summary([], UNSEEN))
 run.table("duels", board.compare([("Outlier exposure", "Control"), ("Direct", "msp")]))
-theirs, laplace = published("cures"), published("cures_laplace")
-
-# %% [markdown]
-# First the two cures that train on outliers. `size` is the published figure: a win of under half of
-# it is only *weaker*. A cure that did not take says nothing about its price, so each claim also has
-# a *condition*. If that fails, the claim is not tested.
-
-# %%
-run.claim(
-    "Outlier exposure lowers the accuracy on corrupted images.",
-    f"Li et al.: it falls by over {theirs['accuracy_lost']}% on corrupted CIFAR.",
-    "Accuracy of the control less that with outlier exposure, over all corruptions",
-    judge_mean(before["all corruptions"] - after["all corruptions"]),
-    f"We fine-tune briefly, on {len(outliers):,} outliers, and the corruptions are our own. "
-    "A longer training may cost more. We read the paper's figure as points of accuracy.",
-    source="li2025",
-    size=theirs["accuracy_lost"] / 100,
-    conditions={
-        "outlier exposure beats the control at detection": exposure.outcome.item() == "win"
-    },
-)
-
-# %%
-own = extra.summary(where=f"ood in {list(extra_classes)} and sees == 'target'")
-run.claim(
-    "An extra class helps most on OOD images that resemble its examples.",
-    "Li et al.: a class of cups, or of skyscrapers, works only for OOD images like it.",
-    "Mean AUROC on the relatives of a model's own extra class, less that on the other's",
-    extra.compare([("own", "other")], [], label="relation").iloc[0],
-    "We fine-tune a trained classifier, and the lists of relatives are our choice.",
-    source="li2025",
-    conditions={"each model finds its own class with an AUROC above 90": (own.low > 0.9).all()},
-)
-
-# %% [markdown]
-# For Laplace, the fewest images play against the most.
-
-# %%
-fewest, most = counts[0], counts[-1]
-TOTAL = "method == 'Last-layer Laplace' and detector == 'Total uncertainty'"
-doubt = doubts.query("method == 'Last-layer Laplace'").set_index("images").on_ood
-narrows = doubt[most] < doubt[fewest] / 2
-run.claim(
-    "Last-layer Laplace detects worse as it is given more data.",
-    f"Li et al.: AUROC {laplace['with_fewest']} with {laplace['fewest']:,} images and "
-    f"{laplace['with_most']} with {laplace['most']:,}, against {laplace['without']} without it.",
-    f"Mean AUROC with {fewest:,} images less that with {most:,}",
-    growth.compare([(fewest, most)], [], TOTAL, label="images").iloc[0],
-    "The network stays fixed. Our prior is the weight decay's, and a wider one may give more.",
-    source="li2025",
-    size=(laplace["with_fewest"] - laplace["with_most"]) / 100,
-    conditions={"more images at least halve the heads' disagreement on OOD images": narrows},
-)
-
-# %% [markdown]
-# The likelihood claim is tested on the mixture, as in the paper. Held-out ID images pick the best
-# and the worst fit, with no look at any OOD image.
-
-# %%
-ranked = losses.query("detector == 'Mixture'").sort_values("loss").setting.tolist()
-best, worst = ranked[0], ranked[-1]
-run.claim(
-    "A model with a better likelihood can be a worse detector.",
-    "Li et al.: shown for a Gaussian mixture whose covariance is moved towards the identity.",
-    "Mean AUROC of the mixture that fits ID features worst, less that of the one that fits best",
-    density.compare([(worst, best)], [], "detector == 'Mixture'", label="setting").iloc[0],
-    "The features are our own classifier's, and the mean hides differences between OOD sets.",
-    source="li2025",
-)
-
-# %% [markdown]
-# The paper gives no estimator, so the last claim is our own prediction. It is judged with the one
-# outlier model that needs no knowledge of the target.
-
-# %%
-run.claim(
-    "Estimating P(OOD | x) directly does better than the classifier's confidence.",
-    "Li et al. propose it, and give no method or figure.",
-    "Mean AUROC with the auxiliary outliers as the outlier model, less that of MSP",
-    board.compare([("Direct", "msp")], [], UNSEEN).iloc[0],
-    "The estimator is ours. It sees auxiliary outliers and every block, and MSP sees neither.",
-    source="ours",
-)
-
-# %%
+fair, lost = board.only(ood=unseen), before["all corruptions"] - after["all corruptions"]
+run.table("means", fair.summary([]))
+cures.record_claims(run, fair, len(outliers), lost, extra, growth, doubts, density, losses)
 run.finish()
 run.claims[["claim", "value", "low", "high", "verdict"]]
 
@@ -560,22 +376,19 @@ run.claims[["claim", "value", "low", "high", "verdict"]]
 #   Test them on outliers that break the guess.
 # - Epistemic uncertainty measures what more ID data would teach, which is not the same as being OOD.
 # - Likelihood says how well a model fits ID data, and nothing about where the OOD data lies.
-
-# %% [markdown]
+#
 # ## Exercises
 #
 # Try each one before you read the [solutions](../book/solutions/cures.md). The claim to criticise is
 # made up.
-
-# %% [markdown]
+#
 # ### 1. Predict: another guess about the outliers
 #
 # The auxiliary outliers are printed symbols. Find their row in the matrix of the direct estimate,
 # and note its AUROC on letters and on photos. Now set `outlier_set = "photos"`. What will each of
 # the two cells become? And which OOD set will the last verdict then rest on? Write it down, then
 # run the lab again.
-
-# %% [markdown]
+#
 # ### 2. Implement: disagreement
 #
 # An unsure prediction can mean that every member is unsure, or that each is sure of something
@@ -598,7 +411,7 @@ def epistemic_part(probabilities):
 
 # %% tags=["check"]
 from oodlib.book.exercises import agrees
-from oodlib.studies.cures import reference
+from oodlib.studies import cures
 
 with check():
     found = epistemic_part(np.array([[[0.5, 0.5]], [[0.5, 0.5]]]))
@@ -612,7 +425,7 @@ with check():
     assert np.shape(found) == (2,), "Return one number for each image."
     assert np.allclose(found, [np.log(3), 0]), "Average over members, and sum over classes."
     hint = "Take the mean of the members' entropies."
-    agrees(epistemic_part, reference.epistemic_part, reference.draw, hint)
+    agrees(epistemic_part, cures.epistemic_part, cures.draw_members, hint)
 
 # %% [markdown]
 # ### 3. Criticise: a cure at no cost
@@ -624,9 +437,7 @@ with check():
 #
 # Take every figure as true. Find three gaps between them and the conclusion, and the part of this
 # lab that closes each.
-
-
-# %% [markdown]
+#
 # ### 4. Implement: what a threshold catches on CIFAR-10
 #
 # These are the book's published scores of MSP, for CIFAR-10 against CIFAR-100. They come with the
