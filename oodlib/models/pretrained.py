@@ -10,7 +10,6 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from oodlib.models.heads import detach_head
 from oodlib.models.wrapper import Preprocessing, Pretrained
 
 
@@ -95,42 +94,17 @@ def build(name: str, antialias: bool = False) -> tuple[Preprocessing, Any]:
 
 
 def load(name: str, *, legacy: bool = False) -> Pretrained:
-    """Build one of :data:`BACKBONES`, or any model that ``timm.create_model`` has weights for.
+    """With ``legacy=True``, build a model as the first release did, to open a guard fitted on it.
 
-    Its weights go to the Hugging Face cache on first use. The result is checked against the output
-    of timm's model, and a model whose head is not linear in any features is refused.
-
-    ``legacy`` builds the model that the first release's guards were fitted on, and is only for
-    opening those. It is unchecked, drops any head but an ``nn.Linear``, and antialiases DINOv2.
+    That release antialiased DINOv2's position embeddings, and dropped any head but one layer.
     """
-    preprocessing, body = build(name, antialias=legacy)
     if not legacy:
-        return _split(name, preprocessing, body.eval())
+        raise ValueError(f"Use oodlib.models.load({name!r}), unless you need legacy=True.")
+    preprocessing, body = build(name, antialias=True)
     head = body.get_classifier()
     body.reset_classifier(0)
     linear = head if isinstance(head, nn.Linear) else nn.Identity()
     return Pretrained(preprocessing, body, linear).eval()
-
-
-@torch.no_grad()
-def _split(name: str, preprocessing: Preprocessing, body: nn.Module) -> Pretrained:
-    """Take a model's head off, and check that body and head together give what the model gave."""
-    first, second = torch.rand(2, 1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    expected = body(preprocessing(second))
-    if not isinstance(expected, torch.Tensor) or expected.ndim != 2:
-        raise ValueError(f"{name} gives neither logits nor one vector of features for an image.")
-    model = Pretrained(preprocessing, body, detach_head(body, preprocessing(first))).eval()
-    try:
-        torch.testing.assert_close(
-            model(second), expected, rtol=0, atol=1e-3 * float(expected.abs().max())
-        )
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(
-            f"The output of {name} is not a linear function of what its classifier reads, so it "
-            "cannot be split into features and a head. Choose another model, or build this one "
-            "with timm and give it to `extract` or `Guard.fit`."
-        ) from error
-    return model
 
 
 def _listed(backbone: Backbone, antialias: bool) -> tuple[Preprocessing, Any]:

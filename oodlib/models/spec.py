@@ -53,13 +53,13 @@ class ModelSpec:
 
 
 #: A value of each entry's type. One value may stand for a list of one.
-EXAMPLE: dict[str, Any] = {entry.name: "" for entry in fields(ModelSpec)}
-EXAMPLE |= {"arguments": {}, "mean": [0.0], "std": [0.0], "channels": 3, "probe": True}
-EXAMPLE |= {"blocks": [""], "classes": [""], "trained_on": [""]}
+_EXAMPLE: dict[str, Any] = {entry.name: "" for entry in fields(ModelSpec)}
+_EXAMPLE |= {"arguments": {}, "mean": [0.0], "std": [0.0], "channels": 3, "probe": True}
+_EXAMPLE |= {"blocks": [""], "classes": [""], "trained_on": [""]}
 
 
 def _checked(key: str, value: Any, example: Any = None) -> Any:
-    example = EXAMPLE[key] if example is None else example
+    example = _EXAMPLE[key] if example is None else example
     if isinstance(example, list):
         items = value if isinstance(value, list | tuple) else [value]
         return [_checked(key, item, example[0]) for item in items]

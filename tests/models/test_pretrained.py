@@ -6,7 +6,7 @@ import torch
 import torchvision
 from torchvision.transforms import v2
 
-from oodlib import extract
+from oodlib import extract, models
 from oodlib.experiment import validation
 from oodlib.models import pretrained
 
@@ -60,7 +60,7 @@ def test_preprocessing_is_the_publishers(name):
 
 
 def test_a_transformer_computes_what_timms_does():
-    ours = pretrained.load("untrained_vit")
+    ours = models.load("untrained_vit")
     theirs = timm.create_model("test_vit", img_size=32, depth=3, num_classes=0).eval()
     theirs.load_state_dict(ours.body.state_dict())
     torch.testing.assert_close(ours.features(IMAGES), theirs(ours.preprocessing(IMAGES)))
@@ -75,7 +75,8 @@ def test_dinov2s_position_embeddings_are_resampled_as_its_publisher_does(legacy,
     monkeypatch.setitem(pretrained.BACKBONES, "narrow", replace(usual, settings=settings))
     grid = weights["pos_embed"][:, 1:].mT.unflatten(2, (37, 37))
     expected = torch.nn.functional.interpolate(grid, 16, mode="bicubic", antialias=legacy)
-    found = pretrained.load("narrow", legacy=legacy).body.pos_embed[:, 1:]
+    model = pretrained.load("narrow", legacy=True) if legacy else models.load("narrow")
+    found = model.body.pos_embed[:, 1:]
     torch.testing.assert_close(found, expected.flatten(2).mT)
 
 
