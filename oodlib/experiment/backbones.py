@@ -6,7 +6,6 @@ ID set's own classes, fitted on its training images. For the probe, any other cl
 the body under it may have been trained on that class.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -69,16 +68,6 @@ class BackboneTrial(Trial):
         weight, bias = head.weight.detach().cpu(), head.bias.detach().cpu()
         logits = nn.functional.linear(found.features, weight, bias)
         return replace(found, logits=logits, weight=weight, bias=bias, model=self.model)
-
-
-def backbone_trial(
-    backbone: str, id_set: str, ood_sets: Sequence[str], image_size: int, model: Any = None
-) -> Trial:
-    """Return the trial of a backbone on one ID set."""
-    from oodlib.experiment.trials import Setup
-
-    setup = Setup(image_size=image_size, model=model, backbone=backbone)
-    return next(setup.trials({id_set: ood_sets}))
 
 
 def under_probe(source: Trial) -> BackboneTrial:

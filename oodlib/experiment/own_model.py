@@ -22,20 +22,6 @@ _UNDECLARED = (
 )
 
 
-def model_trials(
-    model: Any,
-    pairs: Mapping[str, Sequence[str]],
-    image_size: int,
-    test_images: int | None = None,
-    seed: int = 0,
-) -> list[Trial]:
-    """Return a trial of the ``model`` for each ID set."""
-    from oodlib.experiment.trials import Setup
-
-    setup = Setup(image_size=image_size, test_images=test_images, model=model)
-    return list(setup.trials(pairs, [seed]))
-
-
 def adapt(spec: ModelSpec, trials: Sequence[Trial], test_images: int | None) -> list[Trial]:
     """Make fair trials of a trained network: on images that it has not seen, with a fit head."""
     plans = [_plan(spec, trial, test_images) for trial in trials]  # refuses before any long work

@@ -15,8 +15,6 @@ from oodlib.models.pretrained import BACKBONES
 from oodlib.models.spec import ModelSpec
 from oodlib.training import CrossEntropy, Job, Recipe
 
-__all__ = ["Setup", "Trial", "limit_tests"]
-
 
 @dataclass(frozen=True)
 class Setup:

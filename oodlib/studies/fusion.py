@@ -10,14 +10,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from oodlib import plots
+from oodlib import models, plots
 from oodlib._utils import hardware
 from oodlib.activations import Activations
 from oodlib.data import STRENGTHS, IDData, ImageSet, OODData, corrupt, load, load_ood
 from oodlib.detectors import Detector, create
 from oodlib.experiment import Run, Scoreboard, Trial
 from oodlib.extraction import extract
-from oodlib.models import pretrained
 from oodlib.statistics import outcome
 
 #: torchvision's first ResNet-50, which most papers use with ImageNet-1k as ID.
@@ -73,7 +72,7 @@ def imagenet_case(oods: Sequence[str], size: int, network: str = IMAGENET_NETWOR
     train, test = load("imagenet_val", "test", size).split(FITTING_SHARE)
     data = IDData(train, train[:0], test)
     ood_data = {name: load_ood(name, data) for name in oods}
-    model = pretrained.load(network).to(hardware.device())
+    model = hardware.place(models.load(network))
     return Case.of(Trial("imagenet_val", 0, model, data, ood_data), network)
 
 
