@@ -1,9 +1,11 @@
 """Risks and precision against values worked by hand."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from oodlib.studies.safety.risk_coverage import precision, risk_at
+from oodlib.studies.safety import risk_at
+from oodlib.studies.safety_figures import mean_rates, precision
 
 
 def test_the_lowest_scores_are_answered_first():
@@ -35,3 +37,8 @@ def test_precision_is_the_share_of_flags_that_are_ood():
     # Of 1,000 inputs, 100 are OOD. Half of those are flagged, and 90 of the other 900.
     assert precision(0.5, 0.1, 0.1) == pytest.approx(50 / 140)
     assert np.isnan(precision(0, 0, 0.1))
+
+
+def test_each_case_has_its_own_mean():
+    rates = pd.DataFrame({"case": ["b", "a", "b"], "share": [0.25, 0.125, 0.75]})
+    assert mean_rates(rates).to_numpy().tolist() == [["b", 0.5], ["a", 0.125]]

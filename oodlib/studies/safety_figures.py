@@ -1,5 +1,7 @@
 """Figures of a threshold at work: its false alarms, its misses, and the answers that it lets by."""
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -7,6 +9,17 @@ from scipy.stats import beta, betabinom
 
 from oodlib.plots.comparisons import intervals
 from oodlib.plots.theme import BLACK, GREY, RED, SKY, style
+
+
+def mean_rates(rates: pd.DataFrame) -> pd.DataFrame:
+    """Return the ``share`` flagged in each ``case``, as a mean over ID sets and detectors."""
+    return rates.groupby("case", sort=False)["share"].mean().reset_index()
+
+
+def precision(caught: Any, false_alarms: Any, ood_share: float) -> Any:
+    """Return the share of flags that are OOD, by Bayes' rule. It is NaN if nothing is flagged."""
+    true, false = ood_share * caught, (1 - ood_share) * false_alarms
+    return true / np.where(true + false > 0, true + false, np.nan)
 
 
 def false_alarm_laws(counts: pd.DataFrame, rate: float) -> None:
