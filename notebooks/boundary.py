@@ -102,9 +102,9 @@ table = pd.DataFrame({"accuracy": {kept: is_right(seen).mean() for kept, seen in
 table
 
 # %% [markdown]
-# Another answer is a detector's: where its score passes a threshold. *MSP* scores an image high if
+# Another answer is a detector's: where its score exceeds a threshold. *MSP* scores an image high if
 # the classifier is unsure. A new ID image is as likely to take any of the $n + 1$ places among $n$
-# held-out scores. So it passes the $k$-th highest with the chance $k / (n + 1)$, and we choose $k$.
+# held-out scores. So it beats the $k$-th highest with the chance $k / (n + 1)$, and we choose $k$.
 
 # %% mystnb={"image": {"alt": "A histogram of held-out MSP scores, with a line at the threshold."}}
 msp = create("msp").fit(first.train)
@@ -131,7 +131,7 @@ table.plot(marker="o", figsize=(6, 2.6), xlabel="Contrast kept", ylabel="Share")
 
 # %%
 right, flagged = is_right(faded[0.4]), (msp.score(faded[0.4]) > cut).numpy()
-pd.crosstab(np.where(right, "right", "wrong"), np.where(flagged, "flagged", "passed"))
+pd.crosstab(right, flagged, rownames=["right"], colnames=["flagged"])
 
 # %% [markdown]
 # A detector makes two kinds of mistake. It throws a right answer away, or it lets a wrong one pass.
@@ -197,7 +197,7 @@ def change(trial, images, slide, strength):
 examples = {"clean": clean.images[:1]}
 for slide, amounts in slides.items():
     examples[slide] = torch.cat([change(first, clean[:1], slide, x).images for x in amounts])
-plots.images(examples)
+plots.images(examples, count=max(map(len, examples.values())))
 
 # %% [markdown]
 # A last slide changes the class. Its order must not come from a detector's scores, or the flag rate
