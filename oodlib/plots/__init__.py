@@ -1,25 +1,16 @@
 """The figures that a lab and its chapter share. Each is drawn from a tidy table."""
 
-from oodlib.plots.comparisons import (
-    against_published,
-    heat_map,
-    intervals,
-    rank_changes,
-    runs_by_pair,
-    win_matrix,
-)
+from oodlib.plots.comparisons import heat_map, intervals, runs_by_pair, win_matrix
 from oodlib.plots.pictures import images
 from oodlib.plots.theme import network_name, pair_names, set_name, style, title, use_theme
 from oodlib.plots.trends import transfer, trends
 
 __all__ = [
-    "against_published",
     "heat_map",
     "images",
     "intervals",
     "network_name",
     "pair_names",
-    "rank_changes",
     "runs_by_pair",
     "set_name",
     "style",

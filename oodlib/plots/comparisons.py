@@ -2,7 +2,6 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -11,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from oodlib.plots.marks import box_cells, interval_marks, label_rows, series_style
-from oodlib.plots.theme import BLACK, GREY, PALETTE, pair_names, set_name, style, title
+from oodlib.plots.theme import BLACK, GREY, pair_names, title
 
 
 def _grid(summary: pd.DataFrame) -> pd.DataFrame:
@@ -42,19 +41,6 @@ def heat_map(summary: pd.DataFrame) -> None:
     box_cells(ax, behind.to_numpy() == 0)
     ax.set(xlabel="", ylabel="ID set vs OOD set")
     ax.tick_params(length=0, labelrotation=0)
-    _slant(ax)
-
-
-def rank_changes(summary: pd.DataFrame, shown: Sequence[str]) -> None:
-    """Draw the rank of the ``shown`` detectors, among all in the table, on each pair."""
-    ranks = _grid(summary).rank(axis=1, ascending=False, method="min")
-    _, ax = plt.subplots(figsize=(7.6, 4.6))
-    for name in ranks.columns.intersection(shown):
-        ax.plot(ranks.index, ranks[name], lw=1.2, ms=6, **style(name))
-    count = ranks.shape[1]
-    ax.set(ylim=(count + 0.5, 0.5), yticks=range(1, count + 1), ylabel="Rank by AUROC (1 is best)")
-    ax.grid(axis="x")
-    ax.figure.legend(loc="outside upper center", ncols=5)
     _slant(ax)
 
 
@@ -143,16 +129,3 @@ def runs_by_pair(table: pd.DataFrame) -> Figure:
         columns = max(1, 35 * across // (6 + max(map(len, runs))))
         figure.legend([marks[run] for run in runs], runs, loc="outside upper center", ncols=columns)
     return figure
-
-
-def against_published(table: pd.DataFrame, source: str) -> None:
-    """Draw our AUROC beside the column ``published``, in a panel for each ID set and ``group``."""
-    panels = list(table.groupby(["id", "group"], sort=False))
-    _, axes = plt.subplots(
-        1, len(panels), figsize=(8, 3.9), sharex=True, sharey=True, squeeze=False
-    )
-    for ax, ((known, group), rows) in zip(axes[0], panels, strict=True):
-        intervals(rows, ax=ax).set_title(f"{set_name(known)}, {group} OOD")
-        ax.plot(100 * rows.published, range(len(rows)), "x", c=PALETTE[1])
-    labels = ["Ours", f"Published: {source}"]
-    ax.figure.legend(list(ax.lines), labels, loc="outside upper center", ncols=2)
