@@ -53,7 +53,7 @@ from oodlib.calibration import threshold
 from oodlib.data import blend, damage, rotate
 from oodlib.detectors import create, label
 from oodlib.experiment import Run, Scoreboard, Setup
-from oodlib.statistics import judge_mean
+from oodlib.statistics import judge_mean, share
 from oodlib.studies import boundary as study
 from oodlib.studies import boundary_figures as figures
 
@@ -258,14 +258,13 @@ def failure(step, name):
     return "neither"
 
 # %% [markdown]
-# One table holds every share, with its interval and its range over seeds.
+# One table holds every share, with Wilson's interval and its range over seeds.
 
 # %%
-def share(values):
-    found = judge_mean(values)
-    bounds = {"low": max(found["low"], 0), "high": min(found["high"], 1)}
-    spread = {key: found[key] for key in ("seed_min", "seed_max")}
-    return {"value": found["difference"], **bounds, **spread, "images": values.shape[1]}
+def estimate(marks):
+    found = share(marks)
+    ranges = {key: found[key] for key in ["low", "high", "seed_min", "seed_max"]}
+    return {"value": found["share"], **ranges, "images": marks.shape[1]}
 
 
 MEASURES = ["accuracy", "flagged", "right but flagged", "wrong and passed"]
@@ -274,7 +273,7 @@ rows = []
 for step, name, measure in product(steps, names, MEASURES):
     row = {"id": step.id, "slide": step.slide, "step": step.name, "harm": step.harm}
     row |= {"detector": name, "failure": failure(step, name), "measure": measure}
-    rows.append(row | share(step.marks(name, measure)))
+    rows.append(row | estimate(step.marks(name, measure)))
 rates = pd.DataFrame(rows)
 run.table("rates", rates, ["id", "slide", "step", "detector", "measure"], VALUE).head()
 
@@ -363,7 +362,7 @@ rows = []
 for id_set, pool, name, measure in product(pairs, pools, names, MEASURES):
     if own := [step for step in pools[pool] if step.id == id_set]:
         row = {"id": id_set, "pool": pool, "steps": len(own), "detector": name, "measure": measure}
-        rows.append(row | share(study.pooled(own, name, measure)))
+        rows.append(row | estimate(study.pooled(own, name, measure)))
 by_pool = run.table("pools", pd.DataFrame(rows), ["id", "pool", "detector", "measure"], VALUE)
 both = by_pool[by_pool.measure.isin(["right but flagged", "wrong and passed"])]
 both.pivot_table("value", ["id", "pool", "measure"], "detector", sort=False)

@@ -91,17 +91,18 @@ def share(hits: Any, among: Any = True) -> dict[str, float]:
     It is Wilson's, widened by the seeds. An image counts as one draw however many seeds scored it.
 
     Args:
-        hits: True or false for each seed and image. Every seed has the same images.
+        hits: True or false for each seed and image. Every seed has the same images. An image may
+            also have a share of hits, from 0 to 1. The interval then errs on the wide side.
         among: Which images to count: one mask for all seeds, or one for each. If it leaves a seed
             with no image, the share is NaN.
     """
-    hits = np.asarray(hits, dtype=bool)
+    hits = np.asarray(hits, dtype=np.float64)
     if hits.ndim != 2:
         raise ValueError(f"Expected (seeds, images), but got the shape {hits.shape}.")
     among = np.broadcast_to(np.asarray(among, dtype=bool), hits.shape)
     counts = among.sum(1)
     counts = np.where(counts, counts, np.nan)
-    seeds = (hits & among).sum(1) / counts
+    seeds = (hits * among).sum(1) / counts
     # A mean over seeds is a fractional count, which SciPy's binomtest refuses.
     value, pull = seeds.mean(), NormalDist().inv_cdf(0.975) ** 2 / counts.mean()
     margin = np.sqrt(pull * value * (1 - value) + pull**2 / 4)

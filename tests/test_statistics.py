@@ -65,6 +65,10 @@ def test_a_share_counts_only_the_images_in_each_seeds_mask():
 
 
 @pytest.mark.filterwarnings("error")
+def test_half_a_hit_counts_as_half():
+    assert share([[0.5, 0.5, 0.25, 0.75]]) == share([[1, 1, 0, 0]])
+
+
 def test_a_share_of_no_images_is_nan():
     assert np.isnan(list(share([[1, 0]], [0, 0]).values())).all()
 
