@@ -12,23 +12,17 @@
 # A detector that sees ID images alone must guess what OOD will look like. But whoever runs one
 # usually holds a *pool*: a batch of new, unlabelled images. This lab learns from the pool what its
 # OOD images have in common, and still bounds the share of flags that are false. The construction
-# is AdaDetect, by Marandon, Lei, Mary and Roquain.
+# is AdaDetect, by Marandon, Lei, Mary and Roquain. You write it, and then test it on many pools.
 #
 # ## Parameters
 
 # %% tags=["parameters"]
 # Each ID set, with its OOD sets. A path with a slash names a folder of your own images.
 pairs = {"digits": ["letters", "photos"]}
-designed_on = []  # ID sets to report apart; the real design used cifar10 and mnist
 seeds = [0, 1, 2]  # one classifier is trained for each ID set and seed
 network = "tiny"  # tiny, small, resnet18 or resnet34
 model = None  # or a trained network of yours, in its place: see "The model parameter" in the manual
-image_size = 16
 epochs = 6  # one number, or one for each ID set
-recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
-test_images = 300  # the most to draw from, of each set; None for all
-retrain = False  # True trains again even where a stored checkpoint matches
-published_networks = {}  # each with its ID set in pairs, as in {"densenet_cifar10": "cifar10"}
 detectors = ["msp", "energy", "knn", "mahalanobis_pp"]  # the ID-only rivals, beside fusion
 false_discovery_rate = 0.1
 null_images = 100  # held-out ID images to learn from; 60 or more
@@ -36,6 +30,14 @@ calibration_images = 150  # held-out ID images to mix into the pool
 pool_inliers = [100, 40]  # ID images in a pool: the usual number, then others
 pool_outliers = [30, 10]  # OOD images in a pool: the usual number, a small one, then others
 draws = 2  # pools for each pair and seed
+
+# Advanced
+designed_on = []  # ID sets to report apart; the real design used cifar10 and mnist
+image_size = 16
+recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
+test_images = 300  # the most to draw from, of each set; None for all
+retrain = False  # True trains again even where a stored checkpoint matches
+published_networks = {}  # each with its ID set in pairs, as in {"densenet_cifar10": "cifar10"}
 clean_pools = 10  # pools with no OOD image
 shifted_pools = 2  # pools for each way of shifting the ID images
 mcd_oods = ["letters"]  # MCD takes minutes for each pool, so it meets only these OOD sets
@@ -48,7 +50,6 @@ output_dir = None  # by default runs/notebook/screening
 # %%
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -59,416 +60,286 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from oodlib import Activations, drift, metrics, plots, screen, training
-from oodlib.data.corruptions import STRENGTHS, corrupt
-from oodlib.data.pools import mix
-from oodlib.detectors import create, label
-from oodlib.experiment.recording import Run
-from oodlib.experiment.scoreboard import Scoreboard
-from oodlib.experiment.trials import Setup
-from oodlib.screening import discoveries, drift_of_scores, learn
-from oodlib.statistics import judge_mean, outcome, share
-from oodlib.studies.discrepancy.frozen_blocks import freeze
-from oodlib.studies.discrepancy.mcd import MaximumDiscrepancy, TwoHeads
-from oodlib.studies.screening import cost, figures
-from oodlib.studies.screening.supply import Draw, Supply, take
+from oodlib.data import mix
+from oodlib.detectors import create
+from oodlib.experiment import Run, Scoreboard, Setup
+from oodlib.screening import discoveries, learn
+from oodlib.studies import screening as study
+from oodlib.studies import screening_figures as figures
 
 seeds = seeds[:1] if model else seeds  # your network has no training seed to vary
 run = Run("screening", globals())
 setup = Setup(network, image_size, epochs, recipe, test_images, retrain, model)
-FIXED = list(dict.fromkeys(["fusion", *map(label, detectors)]))
+study.check_parameters(run)
 plots.use_theme()
-if min(draws, clean_pools, shifted_pools, len(pool_outliers), *pool_outliers, *pool_inliers) < 2:
-    raise ValueError("Each count of pools or images must be 2 or more. pool_outliers needs two.")
-INLIERS, (USUAL, FEW, *_) = pool_inliers[0], pool_outliers
 
 # %% [markdown]
-# ## The images
+# ## Part one: one pool by hand
 #
-# A *supply* holds one network's activations. Some of its held-out ID images are set aside as the
-# *null* part: a sample that is known to hold no outlier. A published network has no training seed,
-# so there a seed only draws other pools.
+# We take one trained classifier, and cut ID images that it has not trained on into three. The *null*
+# part and the *calibration* part are known to be ID. The third goes into a pool, with OOD images.
 
-# %%
-def supply_of(trial, name):
-    run.used(trial)
-    return Supply.of(trial, name, null_images, FIXED, trial.ood)
+# %% mystnb={"image": {"alt": "A row of known ID images above a row from the pool, in which ID and OOD images are mixed."}}
+trials = list(setup.trials(pairs, seeds))
+first, random = trials[0], np.random.default_rng(0)
+ood_set, known_count = pairs[first.id][0], null_images + calibration_images
+held_out = Activations.concatenate([first.calibration, first.test])
+held_out = study.take(held_out, known_count + pool_inliers[0], "held-out ID images", random)
+known, inliers = held_out[:known_count], held_out[known_count:]
+null, calibration = known[:null_images], known[null_images:]
 
-
-cases = [(supply_of(trial, setup.name), trial.seed) for trial in setup.trials(pairs, seeds)]
-for name, known in published_networks.items():
-    if known in pairs and not model:
-        supply = supply_of(*replace(setup, model=name).trials({known: pairs[known]}, seeds), name)
-        cases += [(supply, seed) for seed in seeds]
-
-# %% [markdown]
-# A *draw* takes more held-out ID images as the *calibration* part, and makes a pool of others and of
-# some OOD images. Together, the calibration part and the pool are the *mixture*.
-
-# %%
-def draw(supply, ood, outliers, inliers, *seed):
-    random = np.random.default_rng([outliers, inliers, *seed, *f"{supply.network} {ood}".encode()])
-    known = take(supply.known, calibration_images + inliers, "more held-out ID images", random)
-    unknown = take(supply.others[ood], outliers, f"images of {ood}", random)
-    return Draw(known[:calibration_images], known[calibration_images:], unknown)
+outliers = study.take(first.ood[ood_set], pool_outliers[0], f"images of {ood_set}", random)
+order = random.permutation(len(inliers) + len(outliers))
+pool, is_ood = Activations.concatenate([inliers, outliers])[order], order >= len(inliers)
+plots.images({"Known": known, "The pool": pool}, count=12)
 
 # %% [markdown]
-# ## One pool
+# No method may read `is_ood`. We start with a fixed detector, *MSP*, which suspects an image if its
+# largest softmax probability is low. An image's *p-value* is the share of the calibration images
+# that score at least as high, with the image itself counted among them.
+
+# %%
+def p_values(calibration_scores, pool_scores):
+    as_high = (calibration_scores[None, :] >= pool_scores[:, None]).sum(1)
+    return (as_high + 1) / (len(calibration_scores) + 1)
+
+
+msp = create("msp").fit(first.train)
+calibration_scores, pool_scores = msp.score(calibration).numpy(), msp.score(pool).numpy()
+by_library = discoveries(calibration_scores, pool_scores)
+assert np.allclose(p_values(calibration_scores, pool_scores), by_library.p_value)
+
+# %% [markdown]
+# An ID image is as likely to take one place among the calibration images as another, so its p-value
+# is spread evenly. `discoveries` flags the smallest by Benjamini and Hochberg's rule (exercise 2),
+# so that on average at most `false_discovery_rate` of the flags are false.
+
+# %% mystnb={"image": {"alt": "A histogram of the p-values that MSP gives the pool's ID and OOD images."}}
+def show(name, found):
+    caught, false = found.flagged[is_ood].sum(), found.flagged[~is_ood].sum()
+    title = f"{name}: {caught} of {is_ood.sum()} caught, false flags: {false}"
+    p = pd.DataFrame({"ID": found.p_value, "OOD": found.p_value}).where(np.c_[~is_ood, is_ood])
+    ax = p.plot.hist(bins=np.linspace(0, 1, 41), stacked=True, figsize=(6, 2), title=title)
+    ax.set_xlabel("p-value")
+
+
+show("MSP", discoveries(calibration_scores, pool_scores, false_discovery_rate))
+
+# %% [markdown]
+# OOD images lean to the left, but few or none are far enough out to be flagged. So learn a better
+# score: take the images that MSP suspects most, and train a classifier to tell them from the null.
+
+# %%
+def logistic():
+    return make_pipeline(StandardScaler(), LogisticRegression(C=0.01, tol=1e-3))
+
+
+def learn_scores(images):
+    """Score these images by how much they resemble their own suspects."""
+    start = msp.score(images)
+    suspects = images[start >= start.quantile(0.85)]
+    is_suspect = [False] * len(null) + [True] * len(suspects)
+    classifier = logistic().fit(torch.cat([null.features, suspects.features]).numpy(), is_suspect)
+    return classifier.decision_function(images.features.numpy())
+
+# %% [markdown]
+# There is a trap. If it learns from the pool alone, it raises the scores of the pool's ID suspects,
+# and no calibration image gets that help. AdaDetect's cure is to hide the calibration images in the
+# pool. Whatever learns from that *mixture* treats them just as it treats the pool's ID images.
+
+# %% mystnb={"image": {"alt": "A histogram of the p-values that the learnt score gives the pool's ID and OOD images."}}
+learnt = learn_scores(Activations.concatenate([calibration, pool]))
+calibration_scores, pool_scores = np.split(learnt, [len(calibration)])
+show("Learnt", discoveries(calibration_scores, pool_scores, false_discovery_rate))
+
+# %% [markdown]
+# The OOD images move left, and the ID p-values stay evenly spread. The library's `screen` builds on
+# this idea. It starts from *fusion*, a blend of several fixed detectors, repeats the search for
+# suspects, and scores each image by a search that never saw it.
+
+# %% mystnb={"image": {"alt": "A histogram of the p-values that screening gives the pool's ID and OOD images."}}
+found = screen(first.train, known, pool, false_discovery_rate)
+show("Screening", found)
+
+# %% [markdown]
+# Here are the images that it suspects most. `drift` asks instead whether the pool as a whole is like
+# the known images, and a small p-value says that it is not.
+
+# %% mystnb={"image": {"alt": "The pool's most suspect images above its least suspect ones."}}
+ranked = found.score.argsort()
+plots.images({"Most suspect": pool[ranked[::-1].copy()], "Least suspect": pool[ranked]}, count=12)
+drift(first.train, known, pool)
+
+# %% [markdown]
+# ## Part two: many pools
 #
-# A *method* scores the mixture's rows. A fixed detector looks at each alone. Screening starts from
-# fusion's scores, and learns what tells the mixture from the null part. It is never told which rows
-# calibrate, so it treats them exactly as it treats the pool's ID images.
+# A *supply* holds one network's activations, its null part, and each fixed detector's scores. We
+# draw pools from it, as row numbers. A *method* takes a pool, and scores the rows of its mixture.
 
 # %%
-def fixed(name, supply, mixture):
-    return supply.scores[name][mixture]
+def pools(supplies, outliers, inliers=pool_inliers[0], count=draws):
+    for supply in supplies:
+        for number in range(count):
+            for ood in supply.others:
+                yield supply.draw(ood, outliers, inliers, number)
 
 
-def screening(supply, mixture):
-    start, null = supply.scores["fusion"], supply.null
-    return learn(supply.rows[null], supply.rows[mixture], start[null], start[mixture])
+def fusion(pool):
+    return pool.supply.scores["fusion"][pool.mixture]
+
+
+def screening(pool):
+    rows, null, start = pool.supply.rows, pool.supply.null, pool.supply.scores["fusion"]
+    return learn(rows[null], rows[pool.mixture], start[null], start[pool.mixture])
+
+
+supplies = study.supplies(run, setup, trials)
+focus = next((one for one in supplies if one.trial.id not in designed_on), supplies[0])
+usual, few = pool_outliers[:2]
+two_methods = {"fusion": fusion, "screening": screening}
+study.example(run, list(pools([focus], usual, count=1)), two_methods);
 
 # %% [markdown]
-# So the calibration scores give each pool image a valid p-value, whatever was learnt.
-# `discoveries` then flags by Benjamini and Hochberg's rule.
+# The hardest rival is the fixed detector that does best on each pair, chosen in hindsight. Beside
+# fusion and MSP, `energy` suspects low logits, `knn` features far from the nearest training images,
+# and `mahalanobis_pp` features that point away from every class.
 
 # %%
-def judge(drawn, scores):
-    calibration, inliers, outliers = drawn.split(scores)
-    return discoveries(calibration, np.r_[inliers, outliers], false_discovery_rate)
+pair, rows = ["network", "id", "ood"], []
+for pool in pools(supplies, usual):
+    for name, scores in pool.supply.scores.items():
+        auroc = metrics.auroc(scores[pool.inliers], scores[pool.outliers])
+        rows.append(pool.labels | {"detector": name, "auroc": auroc})
+means = pd.DataFrame(rows).groupby([*pair, "detector"], sort=False, as_index=False).auroc.mean()
+leaders = run.table("leaders", means.loc[means.groupby(pair, sort=False).auroc.idxmax()], pair)
+
+
+def best_in_hindsight(pool):
+    name = leaders.set_index(pair).detector[tuple(pool.labels[key] for key in pair)]
+    return pool.supply.scores[name][pool.mixture]
 
 # %% [markdown]
-# The side experiments use one network: the first that screening was not designed on.
-
-# %% mystnb={"image": {"alt": "Histograms of one pool's scores, under fusion and after screening."}}
-focus = next((one for one, _ in cases if one.trial.id not in designed_on), cases[0][0])
-tables = []
-for ood in focus.others:
-    drawn = draw(focus, ood, USUAL, INLIERS, seeds[0], 0)
-    for name, method in {"fusion": partial(fixed, "fusion"), "screening": screening}.items():
-        found = pd.DataFrame(judge(drawn, method(focus, drawn.mixture))._asdict()).round(3)
-        tables.append(found.assign(is_ood=found.index >= INLIERS, ood=ood, detector=name))
-example = run.table("example", pd.concat(tables).drop(columns="p_value").assign(id=focus.trial.id))
-figures.before_and_after(example[example.ood == example.ood.iloc[0]])
-
-# %% [markdown]
-# See how far the orange images move to the right. In your own code, `screen` does all of this in one
-# call, and `drift` asks whether the pool as a whole is like the known images.
-
-# %%
-held = focus.rows[np.r_[focus.null, drawn.calibration]]
-pool = focus.rows[np.r_[drawn.inliers, drawn.outliers]]
-found = screen(focus.trial.train, held, pool, false_discovery_rate)
-int(found.flagged.sum()), drift(focus.trial.train, held, pool)
-
-# %% [markdown]
-# ## Many pools
-#
-# The hardest rival is the ID-only detector that does best on each pair. Nobody could name it
-# beforehand: we choose it in hindsight, on the very pools that judge it.
-
-# %%
-def pools(outliers, chosen=cases, inliers=INLIERS, count=draws):
-    """Yield a supply, the labels of a pool, and its draw."""
-    for (supply, seed), number in product(chosen, range(count)):
-        designed = supply.trial.id in designed_on and supply.network == setup.name
-        about = {"designed": designed, "network": supply.network, "id": supply.trial.id}
-        for ood in supply.others:
-            labels = about | {"ood": ood, "inliers": inliers, "outliers": outliers}
-            drawn = draw(supply, ood, outliers, inliers, seed, number)
-            yield supply, labels | {"seed": seed, "draw": number}, drawn
-
-# %%
-PAIR, rows = ["network", "id", "ood"], []
-for supply, labels, drawn in pools(USUAL):
-    for name, scores in supply.scores.items():
-        auroc = metrics.auroc(scores[drawn.inliers], scores[drawn.outliers])
-        rows.append(labels | {"detector": name, "auroc": auroc})
-means = pd.DataFrame(rows).groupby([*PAIR, "detector"], sort=False, as_index=False).auroc.mean()
-leaders = run.table("leaders", means.loc[means.groupby(PAIR, sort=False).auroc.idxmax()], PAIR)
-leader = leaders.set_index(PAIR).detector
-
-# %% [markdown]
-# Each method's scores go on a scoreboard. Beside them we note the share of the OOD images that is
-# `caught`, and the share of the flags that is `false`.
-
-# %%
-def enter(board, supply, labels, drawn, name, scores):
-    flagged, (_, inliers, outliers) = judge(drawn, scores).flagged, drawn.split(scores)
-    ids = supply.rows.ids[np.r_[drawn.inliers, drawn.outliers]]
-    sees = {"fusion": "id", "best_in_hindsight": "target"}.get(name, "pool")
-    board.add(inliers, outliers, ids, detector=name, sees=sees, **labels)
-    false, true = np.split(flagged, [len(inliers)])
-    counts = {"caught": true.mean(), "false": false.sum() / max(1, flagged.sum())}
-    return labels | {"detector": name} | counts
-
-# %%
-def contest(board, chosen, **more):
-    """Play the three usual methods, and any more, on these pools."""
-    rows = []
-    for supply, labels, drawn in chosen:
-        best = partial(fixed, leader[supply.network, labels["id"], labels["ood"]])
-        methods = {"fusion": partial(fixed, "fusion"), "best_in_hindsight": best}
-        for name, method in (methods | more | {"screening": screening}).items():
-            rows.append(enter(board, supply, labels, drawn, name, method(supply, drawn.mixture)))
-    return pd.DataFrame(rows)
-
-# %%
-board = Scoreboard()
-flags = contest(board, [*pools(USUAL), *pools(FEW)])
-KEYS = ["designed", *PAIR, "outliers", "detector"]
-by_draw = board.metrics().merge(flags).drop(columns=["inliers", "draw", "auroc_low", "auroc_high"])
-by_seed = by_draw.groupby([*KEYS, "seed", "sees"], sort=False, as_index=False).mean()
-run.table("metrics", by_seed.round(4), [*KEYS, "seed"]);
+# A contest puts each method's scores on a scoreboard. It also notes the share of the OOD images that
+# is `caught`, and the share of the flags that is `false`.
 
 # %% mystnb={"image": {"alt": "AUROC and the share of OOD images caught on each pair, by fusion, the best detector in hindsight and screening."}}
-summary = board.summary(KEYS[:-1]).join(flags.groupby(KEYS)[["caught", "false"]].mean(), on=KEYS)
-run.table("summary", summary.round(4), KEYS, {"auroc": ("low", "high")})
-usual = summary[summary.outliers == USUAL]
-figures.by_pair(usual, usual.network)
+def contest(board, pools, **more):
+    methods = dict(fusion=fusion, best_in_hindsight=best_in_hindsight, **more, screening=screening)
+    return [pool.enter(board, name, methods[name](pool)) for pool in pools for name in methods]
+
+
+board = Scoreboard()
+flags = pd.DataFrame(contest(board, [*pools(supplies, usual), *pools(supplies, few)]))
+summary = study.summarise(run, board, flags)
+summary = summary[summary.outliers == usual]
+figures.by_pair(summary, summary.network)
+flags.pivot_table("false", "outliers", "detector")
 
 # %% [markdown]
-# Look for pairs on which the green mark is left of the black one: there, learning has done harm.
-# We keep those differences, and the means over the *held-out* pairs, on which nothing was tuned.
-
-# %%
-MATCHES = [("screening", "fusion"), ("screening", "best_in_hindsight")]
-gains = run.table("gains", board.compare(MATCHES, KEYS[:-1]))
-mean_gains = run.table("mean_gains", board.compare(MATCHES, ["designed", "outliers"]))
-run.table("network_gains", board.compare(MATCHES, ["designed", "network", "id", "outliers"]))
-mean_gains[["designed", "outliers", "b", "difference", "low", "high"]]
-
-# %% [markdown]
-# A mean of `caught` or `false` gets an interval over the pools and the seeds.
-
-# %%
-def averaged(table, by, column):
-    rows = []
-    for labels, part in table.groupby(by, sort=False):
-        found = judge_mean([group[column] for _, group in part.groupby("seed")])
-        ends = {end: np.clip(found[end], 0, 1) for end in ("low", "high")}
-        rows.append(dict(zip(by, labels, strict=True)) | {column: found["difference"]} | ends)
-    return pd.DataFrame(rows).assign(pools=table.groupby(by, sort=False).size().to_numpy())
-
-
-def keep(name, table, by, column):
-    return run.table(name, averaged(table, by, column), by, {column: ("low", "high")})
-
-# %%
-caught = keep("caught", flags, ["designed", "outliers", "detector"], "caught")
-false = keep("false", flags, ["outliers", "detector"], "false")
-false
-
-# %% [markdown]
-# `false` estimates the false discovery rate. It should not pass `false_discovery_rate`.
+# Where the green mark is left of the black one, learning has done harm. The table estimates the
+# false discovery rate, which should not pass `false_discovery_rate`.
 #
-# ## Plain AdaDetect
+# ### Other ways to learn
 #
-# AdaDetect may use any classifier of the mixture against the null part. Its authors' example is a
-# random forest. The rows go in by their images' digests, so their order gives nothing away.
+# Plain AdaDetect picks no suspects: it trains any classifier on the whole mixture against the null
+# part. We try yours, and its authors' random forest, on the features and the outputs of every block.
+# The rows go in by their ids, so their order gives nothing away.
 
 # %%
-def adadetect(classifier, supply, mixture):
-    rows = np.r_[supply.null, mixture]
-    rows = rows[supply.rows.ids[rows].argsort()]
-    classifier.fit(supply.matrix(rows), np.isin(rows, mixture))
-    return classifier.predict_proba(supply.matrix(mixture))[:, 1]
+def adadetect(classifier, pool):
+    rows = pool.supply.rows
+    both = np.r_[pool.supply.null, pool.mixture]
+    both = both[rows.ids[both].argsort()]
+    matrix = torch.cat([rows.features, *rows.blocks.values()], 1).numpy()
+    classifier.fit(matrix[both], np.isin(both, pool.mixture))
+    return classifier.predict_proba(matrix[pool.mixture])[:, 1]
 
 
-logistic = partial(adadetect, make_pipeline(StandardScaler(), LogisticRegression(C=0.01, tol=1e-3)))
-forest = partial(adadetect, RandomForestClassifier(max_depth=10, random_state=0))
-
-# %% [markdown]
-# We also ask what screening can do with the features alone. It then starts from the distance to the
-# nearest training image, and has no blocks to read.
-
-# %%
-def features_alone(supply, mixture):
-    null, mixed = (Activations(features=supply.rows.features[r]) for r in (supply.null, mixture))
+def features_alone(pool):
+    """Screen with no logits or blocks, starting from the distance to the nearest training image."""
+    supply = pool.supply
+    rows = Activations(features=supply.rows.features)
     nearest = create("nearest_neighbour").fit(Activations(features=supply.trial.train.features))
-    return learn(null, mixed, nearest.score(null), nearest.score(mixed))
+    null, mixture = rows[supply.null], rows[pool.mixture]
+    return learn(null, mixture, nearest.score(null), nearest.score(mixture))
 
 # %% [markdown]
-# A forest is slow, so these rivals meet only the first pool of each pair.
+# [MCD](discrepancy.ipynb) learns by fine-tuning the network, so it is skipped if you bring a `model`.
+# We hand it the whole mixture, so that its scores give valid p-values too.
 
 # %%
+def mcd(pool):
+    trial, ids = pool.supply.trial, pool.supply.rows.ids[pool.mixture]
+    upper, maps = training.freeze(trial.model, frozen_blocks)
+    sets = [trial.data.calibration, trial.data.test, trial.ood_data[pool.labels["ood"]].test]
+    mixed = mix([maps(part)[torch.isin(part.ids, ids)] for part in sets], scored=sets, leak=True)
+    as_published = {"schedule": "cosine", "weight_decay": 1e-4, "shift": 0, "flip": False}
+    schedule = training.Recipe(**as_published | fine_tuning)
+    start, loss = training.TwoHeads(upper, trial.seed), training.MaximumDiscrepancy(mixed)
+    labelled = maps(trial.data.train[:fine_tuning_images])
+    [tuned] = training.train_all([training.Job(start, labelled, schedule, loss, trial.seed)])
+    scores = tuned.discrepancy(replace(trial, model=tuned).activations(mixed).features)
+    return scores[torch.searchsorted(mixed.ids, ids)].numpy()
+
+# %% [markdown]
+# These rivals are slow, so they meet only the first pool of each pair.
+
+# %%
+more = {"adadetect_logistic": partial(adadetect, logistic())}
+more["adadetect_forest"] = partial(adadetect, RandomForestClassifier(max_depth=10, random_state=0))
+firsts = list(pools([one for one in supplies if one.seed == seeds[0]], usual, count=1))
 rivals = Scoreboard()
-firsts = list(pools(USUAL, [case for case in cases if case[1] == seeds[0]], count=1))
-more = {"adadetect_logistic": logistic, "adadetect_forest": forest}
-rival_flags = contest(rivals, firsts, **more, screening_features=features_alone)
+rows = contest(rivals, firsts, **more, screening_features=features_alone)
+for pool in firsts:
+    if pool.supply is focus and pool.labels["ood"] in mcd_oods and not focus.trial.about:
+        rows.append(pool.enter(rivals, "mcd", mcd(pool)))
+
+keys = ["designed", *pair, "detector"]
+table = rivals.summary(keys[:-1]).merge(pd.DataFrame(rows)[[*keys, "caught", "false"]])
+run.table("rivals", table.round(4), keys, {"auroc": ("low", "high")})
+table.pivot_table("auroc", "detector", pair, sort=False)
 
 # %% [markdown]
-# ## MCD on the same pool
+# ### How many OOD images does it take?
 #
-# MCD also learns from unlabelled images, but by fine-tuning the network. We hand it the whole
-# mixture, so that its scores give valid p-values too.
-
-# %%
-def mcd(ood, supply, mixture):
-    trial, ids = supply.trial, supply.rows.ids[mixture]
-    data = replace(trial.data, train=trial.data.train[:fine_tuning_images])
-    trial = freeze(replace(trial, data=data, ood_data={ood: trial.ood_data[ood]}), frozen_blocks)
-    sets = trial.data.calibration, trial.data.test, trial.ood_data[ood].test
-    pool = mix([images[torch.isin(images.ids, ids)] for images in sets], scored=sets, leak=True)
-    start, loss = TwoHeads(trial.model, trial.seed), MaximumDiscrepancy(pool)
-    [tuned] = training.train_all([training.Job(start, trial.data.train, PLAN, loss, trial.seed)])
-    scores = tuned.discrepancy(replace(trial, model=tuned).activations(pool).features)
-    return scores[torch.searchsorted(pool.ids, ids)].numpy()
-
-# %% [markdown]
-# It trains, so it is skipped if you bring a `model`.
-
-# %%
-AS_PUBLISHED = {"schedule": "cosine", "weight_decay": 1e-4, "shift": 0, "flip": False}
-PLAN, rows = training.Recipe(**AS_PUBLISHED | fine_tuning), []
-for supply, labels, drawn in firsts:
-    if supply is focus and labels["ood"] in mcd_oods and not supply.trial.about:
-        scores = mcd(labels["ood"], supply, drawn.mixture)
-        rows.append(enter(rivals, supply, labels, drawn, "mcd", scores))
-rival_flags = pd.concat([rival_flags, pd.DataFrame(rows)])
-
-# %%
-FIRST = ["designed", *PAIR, "detector"]
-table = rivals.summary(FIRST[:-1]).merge(rival_flags[[*FIRST, "caught", "false"]])
-table = run.table("rivals", table.round(4), FIRST, {"auroc": ("low", "high")})
-table.pivot_table("auroc", "detector", PAIR, sort=False)
-
-# %% [markdown]
-# ## How many OOD images does it take?
-#
-# We vary the number of OOD images, and with the number of ID images also their share.
+# From here on we use one network: the first that screening was not designed on.
 
 # %% mystnb={"image": {"alt": "The share of OOD images caught against their number, for each method and size of pool."}}
-sizes = product(pool_inliers, sorted(pool_outliers))
-varied = [one for inliers, n in sizes for one in pools(n, [(focus, seeds[0])], inliers)]
-swept = contest(Scoreboard(), varied, adadetect_logistic=logistic)
-figures.power(keep("power", swept, ["inliers", "outliers", "detector"], "caught"))
+varied = []
+for inliers in pool_inliers:
+    for outliers in sorted(pool_outliers):
+        varied += pools([focus], outliers, inliers)
+swept = pd.DataFrame(contest(Scoreboard(), varied, adadetect_logistic=more["adadetect_logistic"]))
+figures.power(study.mean(run, "power", swept, ["inliers", "outliers", "detector"], "caught"))
 
 # %% [markdown]
 # Nothing can be flagged until enough images stand out together, so few OOD images among many ID
 # ones are out of reach of any method.
 #
-# ## When there is nothing to find
+# ### When there is nothing to find
 #
-# In a pool with no OOD image every flag is false, so the false discovery rate is the chance of any
-# flag at all. We also *shift* the pool's ID images, by the mildest corruptions or by taking only half
-# of the classes. They are then no longer drawn as the calibration images are.
+# In a pool with no OOD image every flag is false. We also *shift* such a pool, by the mildest
+# corruptions or by taking half of the classes, so that it is not drawn as the calibration part is.
 
 # %%
-trial = focus.trial
-unseen = trial.data.test[~torch.isin(trial.data.test.ids, focus.rows.ids[focus.null])]
-copies = {kind: trial.activations(corrupt(unseen, kind, 1)) for kind in STRENGTHS}
-shifts = Supply.of(trial, focus.network, null_images, ["fusion"], copies)
-lower = shifts.rows.labels[shifts.known].numpy() < len(trial.data.test.classes) / 2
-sources = {"none": shifts.known, **shifts.others, "half of the classes": shifts.known[lower]}
-
-# %% [markdown]
-# A pool never holds a calibration image, or a corrupted copy of one.
-
-# %%
-def without_outliers(source, number):
-    random, ids = np.random.default_rng(number), shifts.rows.ids.numpy()
-    calibration = take(shifts.known, calibration_images, "more held-out ID images", random)
-    left = source[~np.isin(ids[source], ids[calibration])]
-    return Draw(calibration, random.permutation(left)[:INLIERS], left[:0])
-
-# %%
-rows = []
-for shift, source in sources.items():
-    for number in range(clean_pools if shift == "none" else shifted_pools):
-        drawn = without_outliers(source, number)
-        for name, method in {"fusion": partial(fixed, "fusion"), "screening": screening}.items():
-            scores = method(shifts, drawn.mixture)
-            flagged, p = judge(drawn, scores).flagged, drift_of_scores(*drawn.split(scores)[:2])
-            rows.append((shift, name, flagged.any(), flagged.mean(), p <= 0.05))
-alarms = pd.DataFrame(rows, columns=["shift", "detector", "any", "flagged", "drift"])
-
-# %%
-rows = []
-for (shift, name), part in alarms.groupby(["shift", "detector"], sort=False):
-    row = {"shift": shift, "detector": name} | share([part["any"]])
-    rows.append(row | dict(part[["flagged", "drift"]].mean()))
-table = pd.DataFrame(rows).drop(columns=["seed_min", "seed_max"])
-clean = run.table("clean", table, ["shift", "detector"], {"share": ("low", "high")})
-clean
+study.without_outliers(run, focus, two_methods)
 
 # %% [markdown]
 # `share` counts the pools with any flag, `flagged` the images, and `drift` the pools whose drift
 # p-value is at most 0.05. The promise covers only the rows with no shift.
 #
-# ## Cost
+# ### Cost and verdicts
 #
 # We time `screen` on random activations as wide as a ResNet-18's, beside that network's forward pass.
 
 # %%
-run.table("cost", cost.measure(timed_pools), ["pool"])
+run.table("cost", study.cost(timed_pools), ["pool"])
 
 # %% [markdown]
-# ## Verdicts
-#
-# We set the targets before designing anything, and judge them on the held-out pairs.
+# One call sets the results against our targets. It is bookkeeping, which you may skip.
 
 # %%
-HELD = "designed == designed" if summary.designed.all() else "not designed"
-CAVEAT = (
-    "The held-out pairs share data sets with the design pairs, and this is the second design that "
-    "they have judged. A pool's OOD images are one set's."
-)
-run.claim(
-    "Screening beats the best ID-only detector of each pair, chosen in hindsight.",
-    "",
-    f"Its lead in mean AUROC, with {USUAL} OOD images among {INLIERS} ID ones",
-    mean_gains.query(f"{HELD} and outliers == {USUAL} and b == 'best_in_hindsight'").iloc[0],
-    CAVEAT,
-    source="ours",
-)
-
-# %% [markdown]
-# A worst case has no interval of its own. This verdict goes by the means of the pairs.
-
-# %%
-worst = gains.query(f"{HELD} and b == 'fusion'").difference.min()
-run.claim(
-    "On no pair does screening fall more than 2 points behind fusion.",
-    "",
-    f"Its least gain over fusion on any pair, with {USUAL} OOD images or with {FEW}",
-    {"difference": worst, "low": None, "high": None, "outcome": outcome([worst + 0.02])},
-    CAVEAT + " Each pair's figure is a mean over pools, and a single pool can lose more.",
-    source="ours",
-)
-
-# %%
-def against(row, column, bound, sign):
-    found = {"difference": row[column], "low": row.low, "high": row.high}
-    return found | {"outcome": outcome([sign * (row.low - bound), sign * (row.high - bound)])}
-
-
-row = caught.query(f"{HELD} and outliers == {USUAL} and detector == 'screening'").iloc[0]
-run.claim(
-    "Screening catches 65% of the OOD images.",
-    "",
-    f"The share caught at a false discovery rate of {false_discovery_rate:.0%}",
-    against(row, "caught", 0.65, +1),
-    CAVEAT,
-    source="ours",
-)
-
-# %% [markdown]
-# The bound itself is AdaDetect's theorem. A method that flags nothing would keep it for free.
-
-# %%
-row = false.query(f"outliers == {USUAL} and detector == 'screening'").iloc[0]
-busy = flags.query(f"outliers == {USUAL} and detector == 'screening'").caught.gt(0).mean() > 0.5
-run.claim(
-    "A score that is learnt from the pool keeps the false discovery rate within its bound.",
-    "A theorem of Marandon et al., for any learner.",
-    f"The mean share of false flags in {row.pools} pools, against {100 * false_discovery_rate:g}",
-    against(row, "false", false_discovery_rate, -1),
-    "The learner is ours. The pools are drawn from the same few thousand images.",
-    source="marandon2024",
-    conditions={"most pools have flags": busy, "there are 100 pools or more": row.pools >= 100},
-)
-
-# %%
+study.record_claims(run, board, flags)
 run.finish()
 run.claims[["claim", "value", "low", "high", "verdict"]]
 
@@ -479,21 +350,18 @@ run.claims[["claim", "value", "low", "high", "verdict"]]
 # - Hide known images in the pool, and they give valid p-values whatever is learnt.
 # - Score each image with a learner that has not seen it, or noise will look like a crowd.
 # - The bound needs the pool's ID images to be drawn as the known ones are.
-
-# %% [markdown]
+#
 # ## Exercises
 #
 # Try each one before you read the [solutions](../book/solutions/screening.md). The claim to criticise
 # is made up.
-
-# %% [markdown]
+#
 # ### 1. Predict: few calibration images
 #
 # Set `calibration_images = 30`. The usual pool has 130 images, of which 30 are OOD. What is the
 # smallest possible p-value? How many images must reach it before any is flagged? Write down what will
 # happen to the AUROC and to `caught`, then run the lab again.
-
-# %% [markdown]
+#
 # ### 2. Implement: Benjamini and Hochberg's rule
 #
 # Sort the $m$ p-values. Find the largest $k$ at which the $k$-th smallest is at most
@@ -511,14 +379,14 @@ def benjamini_hochberg(p_values, rate):
 
 
 # %% tags=["check"]
-from oodlib.studies.screening import reference
+from oodlib.studies import screening as study
 
 with check():
     found = benjamini_hochberg(np.array([0.9, 0.01, 0.5, 0.04]), 0.1)
     assert list(found) == [False, True, False, True], "Answer in the order that you were given."
     found = benjamini_hochberg(np.array([0.07, 0.07, 0.07, 0.9]), 0.1)
     assert list(found) == [True, True, True, False], "Take the largest k, not the first to fail."
-    agrees(benjamini_hochberg, reference.benjamini_hochberg, reference.draw)
+    agrees(benjamini_hochberg, study.benjamini_hochberg, study.draw_p_values)
 
 # %% [markdown]
 # ### 3. Criticise: ninety percent sure
@@ -529,8 +397,7 @@ with check():
 #
 # Give two reasons why that does not follow. Which one would remain if the known images had been
 # taken by night too?
-
-# %% [markdown]
+#
 # ### 4. Implement: false discoveries on CIFAR-10
 #
 # The book's published scores come with the package. Here MSP has flagged the highest-scoring tenth of

@@ -25,8 +25,7 @@ from distributed.cli import dask_worker
 from oodlib import cli, training
 from oodlib._utils import cache
 from oodlib.experiment.trials import Setup
-from oodlib.studies.discrepancy.mcd import MaximumDiscrepancy, TwoHeads
-from oodlib.training import Job, Recipe, cluster, loop
+from oodlib.training import Job, MaximumDiscrepancy, Recipe, TwoHeads, cluster, loop
 from oodlib.workflow import execution
 
 pytestmark = pytest.mark.slow

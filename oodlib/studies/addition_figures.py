@@ -2,11 +2,10 @@
 
 import matplotlib.pyplot as plt
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 
 from oodlib.plots.comparisons import intervals
-from oodlib.plots.theme import BLACK, BLUE, GREEN, GREY, ORANGE, RED, style, title
+from oodlib.plots.theme import BLACK, BLUE, GREEN, GREY, ORANGE, style
 
 
 def training_course(accuracy: pd.DataFrame, summary: pd.DataFrame) -> None:
@@ -47,19 +46,6 @@ def _line(ax: Axes, rows: pd.DataFrame, value: str, **look: str | int) -> None:
     line.set(**look)
     band = 100 * rows.seed_min, 100 * rows.seed_max
     ax.fill_between(rows.step, *band, color=line.get_color(), alpha=0.2, lw=0)
-
-
-def score_histograms(scores: pd.DataFrame) -> None:
-    """Draw the ``score`` of each ``group`` of inputs, in a panel for each ``detector``."""
-    panels, groups = list(scores.groupby("detector", sort=False)), list(scores.group.unique())
-    figure, axes = plt.subplots(1, len(panels), figsize=(7.2, 2.7), squeeze=False)
-    for ax, (name, rows) in zip(axes[0], panels, strict=True):
-        shape = {"bins": 30, "binrange": (rows.score.min(), rows.score.max()), "stat": "percent"}
-        for group, colour in zip(groups, (GREY, BLUE, RED), strict=False):
-            look = {"color": colour, "label": group.capitalize(), "alpha": 0.2, "element": "step"}
-            sns.histplot(x=rows.score[rows.group == group], ax=ax, **shape, **look)
-        ax.set(xlabel=f"{title(str(name))} (higher is more OOD)", ylabel="Share of the group (%)")
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=len(groups))
 
 
 def side_by_side(summary: pd.DataFrame) -> None:

@@ -5,20 +5,7 @@ import numpy as np
 import pandas as pd
 
 from oodlib.plots.marks import label_rows
-from oodlib.plots.theme import GREY, ID, OOD, pair_names, style
-
-
-def before_and_after(example: pd.DataFrame) -> None:
-    """Draw histograms of a pool's ID and OOD images, by their scores under each ``detector``."""
-    panels = list(example.groupby("detector", sort=False))
-    figure, axes = plt.subplots(1, len(panels), figsize=(5.4, 2.7), sharey=True, squeeze=False)
-    for ax, (name, rows) in zip(axes[0], panels, strict=True):
-        scores = rows.score.clip(upper=rows.score.quantile(0.99))
-        sides = [scores[~rows.is_ood], scores[rows.is_ood]]
-        ax.hist(sides, 24, stacked=True, color=[ID, OOD], label=["ID images", "OOD images"], lw=0)
-        ax.set(xlabel="Score", title=f"{style(str(name))['label']}: {rows.flagged.sum()} flagged")
-    axes[0, 0].set_ylabel("Images in the pool")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+from oodlib.plots.theme import GREY, pair_names, style
 
 
 def by_pair(table: pd.DataFrame, names: pd.Series) -> None:

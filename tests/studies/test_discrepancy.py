@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
-from oodlib.studies.discrepancy import figures
+from oodlib.studies import discrepancy_figures as figures
 
 
 def test_the_ladder_puts_each_auroc_on_its_own_rung_and_pair():

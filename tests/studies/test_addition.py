@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from oodlib.studies.addition.figures import side_by_side, training_course
+from oodlib.studies.addition_figures import side_by_side, training_course
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,14 @@
 """Fine-tune only a network's last blocks, and run the blocks below them once for each image."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
-from oodlib.data import IDData, ImageSet, OODData
-from oodlib.experiment.trials import Trial
+from oodlib.data import ImageSet
 from oodlib.models import ResNet
 
 
@@ -23,14 +24,16 @@ class UpperBlocks(ResNet):
         return self.blocks(images.contiguous(memory_format=torch.channels_last)).mean((2, 3))
 
 
-def freeze(trial: Trial, blocks: int) -> Trial:
-    """Return the trial as seen from above the stem and the first ``blocks`` blocks.
+def freeze(model: nn.Module, blocks: int) -> tuple[ResNet, Callable[[ImageSet], ImageSet]]:
+    """Cut one of our networks in two, above the stem and the first ``blocks`` blocks.
 
-    Its model is the rest of the network, and each image is replaced by its feature map, with the
-    same id and label. So it gives the same logits, and costs less to train. Train it without
-    shifts or flips, which would act on the maps. With 0, nothing is frozen, not even the stem.
+    With 0, nothing is frozen, not even the stem.
+
+    Returns:
+        The upper part, and a function that replaces each image of a set by its feature map from
+        the lower part. Together they give the network's logits, and the upper part costs less to
+        train. Train it without shifts or flips, which would act on the maps.
     """
-    model = trial.model
     if not isinstance(model, ResNet):
         raise TypeError(f"Only our ResNet can be frozen, not {type(model).__name__}.")
     if not 0 <= blocks < len(model.blocks):
@@ -39,15 +42,10 @@ def freeze(trial: Trial, blocks: int) -> Trial:
             f"can be frozen, not {blocks}."
         )
     if blocks == 0:
-        return trial
+        return model, lambda images: images
     lower = copy.deepcopy(model).eval()
     lower.blocks = lower.blocks[:blocks]
-    data = IDData(*(_maps(lower, part) for part in vars(trial.data).values()))
-    oods = {
-        name: OODData(_maps(lower, parts.tuning), _maps(lower, parts.test))
-        for name, parts in trial.ood_data.items()
-    }
-    return Trial(trial.id, trial.seed, UpperBlocks(model, blocks).eval(), data, oods)
+    return UpperBlocks(model, blocks).eval(), partial(_maps, lower)
 
 
 @torch.no_grad()

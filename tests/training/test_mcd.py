@@ -7,8 +7,7 @@ from scipy.stats import entropy
 from oodlib import models
 from oodlib.data import ImageSet
 from oodlib.data.pools import mix
-from oodlib.studies.discrepancy.mcd import MaximumDiscrepancy, TwoHeads
-from oodlib.training import Batch, Recipe, loop
+from oodlib.training import Batch, MaximumDiscrepancy, Recipe, TwoHeads, loop
 
 RECIPE = Recipe(epochs=1, learning_rate=0.03, batch_size=32, shift=0, flip=False)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 
-from oodlib.studies.speed.findings import relative_to, worst_growth
+from oodlib.studies.speed_figures import relative_to, worst_growth
 
 RACES = pd.DataFrame({"rival": [*"abbab"], "batch": [1, 1, 2, 2, 3], "seconds": [2, 6, 5, 10, 1]})
 

@@ -1,1 +1,0 @@
-"""What only the ``discrepancy`` study needs."""

@@ -1,1 +1,0 @@
-"""What only the ``speed`` study needs."""
