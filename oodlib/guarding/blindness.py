@@ -2,16 +2,19 @@
 
 import torch
 
-from oodlib import calibration, detectors
+from oodlib import calibration
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
 from oodlib.detectors.linalg import l2_normalise
+from oodlib.detectors.nearest import NearestNeighbour
 from oodlib.guarding import DEFAULT_DETECTOR
+from oodlib.guarding.fitting import with_head
 
 #: How many inputs are made up, and how many must be plainly foreign for a refusal.
 COUNT, LEAST = 24, 8
 #: The most known inputs that they are compared with.
 COMPARED = 1000
+_DEFAULT = f"the detector {DEFAULT_DETECTOR!r}"
 
 
 def patterns(low: torch.Tensor, high: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -31,35 +34,51 @@ def patterns(low: torch.Tensor, high: torch.Tensor, shape: torch.Size) -> torch.
     return (values if low.is_floating_point() else values.round()).to(low.dtype)
 
 
-def shuffled(features: torch.Tensor) -> torch.Tensor:
-    """Return embeddings in which each value is a known one, but from another column and row."""
-    draw = torch.Generator().manual_seed(0)
-    places = torch.randint(features.numel(), (COUNT, features.shape[1]), generator=draw)
-    return features.take(places)
-
-
 def check(
-    detector: Detector, scores: torch.Tensor, held: Activations, foreign: Activations
+    detector: Detector, scores: torch.Tensor, held: Activations, patterned: Activations | None
 ) -> None:
     """Refuse a detector that finds plainly foreign inputs no more unusual than known ones.
 
-    A made-up input is plainly foreign if it is as far from the known ones as the loneliest
-    twentieth of those. So where the known inputs are themselves noise, nothing is refused.
+    It is tried on the model's response to :func:`patterns`, and on scrambled features. Either
+    alone misses some: a head fitted on a few images can flag stripes, and be sure of every photo.
+    """
+    trials = {"noise, flat colours and stripes": patterned, "scrambled features": _scrambled(held)}
+    for name, made in trials.items():
+        at_hand = {field.partition("/")[0] for field in made.rows()} if made else set()
+        if not made or not at_hand >= set(detector.needs) - {"model"}:
+            continue
+        if len(foreign := made[_plainly_foreign(made, held)]) < LEAST:
+            continue
+        p_values = calibration.p_values(detector.score(foreign), scores)
+        if p_values.median() > 0.5 and (p_values <= 0.1).double().mean() < 0.25:
+            default = type(detector) is NearestNeighbour
+            raise ValueError(
+                f"This guard would be blind. Of {len(foreign)} plainly foreign inputs ({name}), "
+                f"{type(detector).__name__} finds {int((p_values > 0.5).sum())} more ordinary "
+                f"than most known images. Choose {'another model' if default else _DEFAULT}."
+            )
+
+
+def _scrambled(held: Activations) -> Activations | None:
+    """Make rows of which each value is a known one, but from another column and row."""
+    if held.features is None:
+        return None
+    draw = torch.Generator().manual_seed(0)
+    features, *blocks = (
+        rows.take(torch.randint(rows.numel(), (COUNT, rows.shape[1]), generator=draw))
+        for rows in (held.features, *held.blocks.values())
+    )
+    made = Activations(features=features, blocks=dict(zip(held.blocks, blocks, strict=True)))
+    head = (None if x is None else x.to(features.dtype) for x in (held.weight, held.bias))
+    return with_head(made, *head)
+
+
+def _plainly_foreign(made: Activations, held: Activations) -> torch.Tensor:
+    """Mark those that lie as far from the known inputs as the loneliest twentieth of these do.
+
+    So where the known inputs are themselves noise, nothing is refused.
     """
     field = "logits" if held.features is None else "features"
-    if any(getattr(foreign, name) is None for name in (field, *detector.needs)):
-        return  # a file's logits cannot be made up
-    known, made = (l2_normalise(getattr(x, field)[:COMPARED].double()) for x in (held, foreign))
+    known, new = (l2_normalise(getattr(x, field)[:COMPARED].double()) for x in (held, made))
     gaps = torch.cdist(known, known).fill_diagonal_(torch.inf).amin(1)
-    foreign = foreign[torch.cdist(made, known).amin(1) >= gaps.quantile(0.95)]
-    if len(foreign) < LEAST:
-        return
-    p_values = calibration.p_values(detector.score(foreign), scores)
-    if p_values.median() > 0.5 and (p_values <= 0.1).double().mean() < 0.25:
-        label = detectors.label(detector)
-        advice = "another model" if label == DEFAULT_DETECTOR else repr(DEFAULT_DETECTOR)
-        raise ValueError(
-            f"This guard would be blind: {label} finds {int((p_values > 0.5).sum())} of "
-            f"{len(foreign)} plainly foreign images, such as noise, more ordinary than most known "
-            f"images. Choose {advice}."
-        )
+    return torch.cdist(new, known).amin(1) >= gaps.quantile(0.95, interpolation="higher")

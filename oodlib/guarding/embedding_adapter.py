@@ -10,7 +10,7 @@ import torch
 
 from oodlib.activations import Activations
 from oodlib.data.embeddings import check_alike, known_rows, read_embeddings, row_ids
-from oodlib.guarding import blindness, fitting
+from oodlib.guarding import fitting
 from oodlib.guarding.pipeline import Material, as_classes, output_names
 
 
@@ -58,13 +58,12 @@ def prepare(given: Any, unseen: Any = None, classes: Sequence[str] | None = None
         raise ValueError("classes names the logits, but these embeddings have none.")
     adapter = EmbeddingAdapter(known.features.shape[1], count, dict(known.options))
     names: Sequence[str] = output_names(known) if classes is None else classes
-    foreign = Activations(features=blindness.shuffled(known.features))
     if unseen is not None:
-        return Material(adapter, known, adapter.read(unseen, True), names, foreign)
+        return Material(adapter, known, adapter.read(unseen, True), names)
     rows = known_rows(known)
     if count:
-        return Material(adapter, replace(rows, classes=known.classes), None, names, foreign)
-    return Material(adapter, rows, None, rows.classes or (), foreign)
+        return Material(adapter, replace(rows, classes=known.classes), None, names)
+    return Material(adapter, rows, None, rows.classes or ())
 
 
 def _activations(given: Any, identified: bool, **options: Any) -> Activations:

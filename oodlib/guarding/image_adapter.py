@@ -22,7 +22,7 @@ from oodlib.data.images import OneClassEach, square
 from oodlib.guarding.fitting import Head
 from oodlib.guarding.identity import Identity
 from oodlib.guarding.pipeline import Material, Plan
-from oodlib.guarding.tensor_adapter import TensorAdapter, options_for, read_foreign, run
+from oodlib.guarding.tensor_adapter import TensorAdapter, options_for, read_patterns, run
 from oodlib.models.wrapper import linear_head
 
 #: Small batches of large images save memory.
@@ -109,11 +109,11 @@ def prepare(name: str, folder: Path, plan: Plan) -> Material:
         log.warning("Passed over %d exact copies of other images.", copies)
     known = replace(found, labels=[labels[row] for row in files.read])[kept]
     options["blocks"] = list(found.blocks)
-    foreign = read_foreign(
+    patterned = read_patterns(
         model, torch.arange(2.0).view(2, 1, 1, 1).repeat(1, 3, side, side), options
     )
     adapter = ImageAdapter(model, _identity(model), options)
-    return Material(adapter, known, None, classes, foreign, len(files.errors))
+    return Material(adapter, known, None, classes, patterned, len(files.errors))
 
 
 def _identity(model: models.Pretrained) -> Identity:

@@ -58,7 +58,7 @@ class Material:
         known: With ids. Without ``unseen``, they are distinct and in random order.
         unseen: The calibration inputs, if the user gave them apart.
         classes: The names of the logits or, if there are none, of the labels.
-        foreign: Made-up inputs, with which to tell a blind detector.
+        patterned: The model's response to made-up inputs, with which to tell a blind detector.
         unreadable: How many files were left out.
     """
 
@@ -66,7 +66,7 @@ class Material:
     known: Activations
     unseen: Activations | None
     classes: Sequence[str]
-    foreign: Activations
+    patterned: Activations | None = None
     unreadable: int = 0
 
 
@@ -90,7 +90,7 @@ class Fit:
 
 def fit(material: Material, plan: Plan) -> Fit:
     """Divide the inputs, give them a head if need be, fit, calibrate, and try the result."""
-    adapter, foreign, detector = material.adapter, material.foreign, plan.detector
+    adapter, patterned, detector = material.adapter, material.patterned, plan.detector
     names, promise = list(map(str, material.classes)), (plan.rate, plan.confidence)
     train, held, accuracy, new_head = material.known, material.unseen, math.nan, False
     if train.logits is not None:
@@ -100,13 +100,14 @@ def fit(material: Material, plan: Plan) -> Fit:
             train, held, accuracy = fitting.divide(train, detector, *promise, names)
             if new_head := held.weight is not None:
                 head = held.weight, held.bias
-                adapter, foreign = adapter.with_head(head), fitting.with_head(foreign, *head)
+                adapter = adapter.with_head(head)
+                patterned = patterned and fitting.with_head(patterned, *head)
         elif held is None:
             cut = plan.calibration_count(len(train))
             train, held = train[cut:], train[:cut]
             accuracy = _accuracy(held)
         fitted, scores = fitting.fit_and_calibrate(detector, train, held, *promise)
-        blindness.check(fitted, scores, held[fitting.distinct(held)], foreign)
+        blindness.check(fitted, scores, held[fitting.distinct(held)], patterned)
     known = Known.of(detector, train, held, scores, plan.confidence)
     names = [] if held.logits is None else names
     return Fit(adapter, fitted, names, known, len(train), new_head, accuracy)

@@ -76,7 +76,7 @@ def prepare(
     identity = Identity.of(model, list(examples.values()), options.get("output"))
     with messages.worded(identity.noun):
         calibration.threshold_rank(len(held), plan.rate, plan.confidence)
-    foreign = read_foreign(model, next(iter(examples.values())), options)
+    patterned = read_patterns(model, next(iter(examples.values())), options)
 
     labels: list[Any] = []
     batches = map(identity.check_names, _inputs(model, train, labels))
@@ -90,7 +90,7 @@ def prepare(
         by_number = getattr(getattr(model, "config", None), "id2label", None) or {}
         of_data = getattr(getattr(train, "dataset", train), "classes", None)
         classes = output_names(known, of_data, [by_number[n] for n in sorted(by_number)])
-    return Material(TensorAdapter(model, identity, options), known, held, classes, foreign)
+    return Material(TensorAdapter(model, identity, options), known, held, classes, patterned)
 
 
 def options_for(detector: Detector) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def run(
     return found[np.argsort(places)] if places else found
 
 
-def read_foreign(model: nn.Module, example: Inputs, options: Mapping[str, Any]) -> Activations:
+def read_patterns(model: nn.Module, example: Inputs, options: Mapping[str, Any]) -> Activations:
     """Run a batch of patterns whose values are in the example's range.
 
     With that, ``extract`` also refuses a model whose output depends on its batch or on chance.
