@@ -63,7 +63,7 @@ def prepare(given: Any, unseen: Any = None, classes: Sequence[str] | None = None
     rows = known_rows(known)
     if count:
         return Material(adapter, replace(rows, classes=known.classes), None, names)
-    return Material(adapter, rows, None, rows.classes or ())
+    return Material(adapter, rows, None, rows.classes or (), adapter.with_head)
 
 
 def _activations(given: Any, identified: bool, **options: Any) -> Activations:

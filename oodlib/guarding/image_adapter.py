@@ -113,7 +113,7 @@ def prepare(name: str, folder: Path, plan: Plan) -> Material:
         model, torch.arange(2.0).view(2, 1, 1, 1).repeat(1, 3, side, side), options
     )
     adapter = ImageAdapter(model, _identity(model), options)
-    return Material(adapter, known, None, classes, patterned, len(files.errors))
+    return Material(adapter, known, None, classes, adapter.with_head, patterned, len(files.errors))
 
 
 def _identity(model: models.Pretrained) -> Identity:

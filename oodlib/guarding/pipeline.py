@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -30,9 +30,6 @@ class Adapter(Protocol):
     def read(self, given: Any, identified: bool = False) -> Activations:
         """Return a row for each input, in order. If ``identified``, their ids are digests."""
 
-    def with_head(self, head: fitting.Head) -> "Adapter":
-        """Return an adapter whose activations have the logits of this head."""
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -58,6 +55,7 @@ class Material:
         known: With ids. Without ``unseen``, they are distinct and in random order.
         unseen: The calibration inputs, if the user gave them apart.
         classes: The names of the logits or, if there are none, of the labels.
+        with_head: Without ``unseen`` and logits, gives the adapter under a new head.
         patterned: The model's response to made-up inputs, with which to tell a blind detector.
         unreadable: How many files were left out.
     """
@@ -66,6 +64,7 @@ class Material:
     known: Activations
     unseen: Activations | None
     classes: Sequence[str]
+    with_head: Callable[[fitting.Head], Adapter] | None = None
     patterned: Activations | None = None
     unreadable: int = 0
 
@@ -98,9 +97,9 @@ def fit(material: Material, plan: Plan) -> Fit:
     with messages.worded(adapter.noun):
         if held is None and train.logits is None:
             train, held, accuracy = fitting.divide(train, detector, *promise, names)
-            if new_head := held.weight is not None:
+            if material.with_head and held.weight is not None:
                 head = held.weight, held.bias
-                adapter = adapter.with_head(head)
+                adapter, new_head = material.with_head(head), True
                 patterned = patterned and fitting.with_head(patterned, *head)
         elif held is None:
             cut = plan.calibration_count(len(train))

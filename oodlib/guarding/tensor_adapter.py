@@ -22,7 +22,6 @@ from oodlib.detectors.perturbation import InputPerturbation
 from oodlib.extraction import extract
 from oodlib.extraction.batches import MASK, Inputs, in_order, unpack
 from oodlib.guarding import blindness, messages
-from oodlib.guarding.fitting import Head
 from oodlib.guarding.identity import Identity
 from oodlib.guarding.pipeline import Material, Plan, as_classes, output_names
 from oodlib.guarding.sequences import BATCH, first, named, unpadded
@@ -52,9 +51,6 @@ class TensorAdapter:
         self.identity.check_unchanged(self.model)
         checked = (self.identity.as_batch(unpack(x, self.model)[0]) for x in self._batches(given))
         return run(self.model, checked, identified, **self.options)
-
-    def with_head(self, head: Head) -> "TensorAdapter":
-        raise NotImplementedError("The user's model keeps its own head.")
 
     def _batches(self, given: Any) -> Iterable[Any]:
         if isinstance(getattr(given := in_order(given), "sampler", None), _DRAWING):
@@ -90,7 +86,8 @@ def prepare(
         by_number = getattr(getattr(model, "config", None), "id2label", None) or {}
         of_data = getattr(getattr(train, "dataset", train), "classes", None)
         classes = output_names(known, of_data, [by_number[n] for n in sorted(by_number)])
-    return Material(TensorAdapter(model, identity, options), known, held, classes, patterned)
+    adapter = TensorAdapter(model, identity, options)
+    return Material(adapter, known, held, classes, patterned=patterned)
 
 
 def options_for(detector: Detector) -> dict[str, Any]:
