@@ -45,7 +45,7 @@ def check(
     trials = {"noise, flat colours and stripes": patterned, "scrambled features": _scrambled(held)}
     for name, made in trials.items():
         at_hand = {field.partition("/")[0] for field in made.rows()} if made else set()
-        if not made or not at_hand >= set(detector.needs) - {"model"}:
+        if not made or not at_hand >= set(detector.needs):
             continue
         if len(foreign := made[_plainly_foreign(made, held)]) < LEAST:
             continue
@@ -61,7 +61,7 @@ def check(
 
 def _scrambled(held: Activations) -> Activations | None:
     """Make rows of which each value is a known one, but from another column and row."""
-    if held.features is None:
+    if held.features is None or held.images is not None:  # ODIN reads the images themselves
         return None
     draw = torch.Generator().manual_seed(0)
     features, *blocks = (

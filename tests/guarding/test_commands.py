@@ -145,7 +145,7 @@ def test_an_image_gets_one_score_however_it_was_saved(home, tmp_path):
         assert guard.check(form).equals(expected)
     for alone in (paths[5], encoded[5], opened[5]):
         assert guard.check(alone).score.tolist() == pytest.approx(scores[5:6], rel=1e-3)
-    for bad in (b"no image", Image.new("I;16", (9, 9)), Image.open(io.BytesIO(encoded[0][:200]))):
+    for bad in (b"no image", Image.new("F", (9, 9)), Image.open(io.BytesIO(encoded[0][:200]))):
         with pytest.raises(ValueError, match="Cannot read the image at index 1"):
             guard.check([paths[0], bad])
 
