@@ -103,12 +103,13 @@ class Setup:
             share: Train on this share of the training images.
             epochs_factor: Train for this many times the usual epochs.
         """
-        if self.model is None and self.backbone is None:
+        source = self.backbone if self.model is None else self.model
+        if source is None:
             yield from self._trained(pairs, seeds, share, epochs_factor)
             return
         if share != 1:
             raise ValueError("A smaller share of the images needs training, so no model.")
-        network = hardware.place(models.load(self.model or self.backbone))
+        network = hardware.place(models.load(source))
         if self.model is None:
             for name, ood_names in pairs.items():
                 data, oods = self.load(name, ood_names)

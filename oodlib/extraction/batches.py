@@ -90,7 +90,7 @@ def _of_classes(labels: Any) -> Any:
     return None if isinstance(labels, Mapping) or getattr(labels, "ndim", 0) > 2 else labels
 
 
-def first_rows(inputs: Inputs) -> Inputs:
+def first_rows(inputs: Inputs) -> Any:
     """Copy two inputs of a batch, or one of two. An argument that has no row for each is whole."""
     if not isinstance(inputs, dict):
         return inputs[: 2 if len(inputs) > 2 else 1].clone()
