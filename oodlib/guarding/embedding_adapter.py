@@ -51,7 +51,10 @@ class EmbeddingAdapter:
 
 
 def prepare(given: Any, unseen: Any = None, classes: Sequence[str] | None = None) -> Material:
-    """Read the known embeddings and, if they are given apart, those that set the threshold."""
+    """Read the known embeddings and, if they are given apart, those that set the threshold.
+
+    Labels get a head that names their class only where there are neither logits nor ``unseen``.
+    """
     known = as_classes(_activations(given, True))
     count = 0 if known.logits is None else known.logits.shape[1]
     if classes is not None and not count:

@@ -50,18 +50,20 @@ def load_model(name: str, build: str) -> Pretrained:
     folder = Path(name.removeprefix("local-dir:")).expanduser()
     if name.startswith("local-dir:") or (folder.is_dir() and folder.name != name):
         name = f"local-dir:{folder.resolve()}"
-    preprocessing, body = pretrained.build(name, antialias=build == FIRST)
-    head = body.get_classifier()
-    if build == FIRST:
-        body.reset_classifier(0)
-    elif parts := list(_affine_parts(head)):
+    model = pretrained.load(name, legacy=True) if build == FIRST else _second(name)
+    model.source = name
+    return model
+
+
+def _second(name: str) -> Pretrained:
+    preprocessing, body = pretrained.build(name)
+    if parts := list(_affine_parts(head := body.get_classifier())):
         places, read = {module: place for place, module in body.named_modules()}, _Inputs()
         for part in parts:
             body.set_submodule(places[part], read)
         body.register_forward_hook(read.joined)
-    model = Pretrained(preprocessing, body, head if isinstance(head, nn.Linear) else nn.Identity())
-    model.source = name
-    return model.eval()
+    linear = head if isinstance(head, nn.Linear) else nn.Identity()
+    return Pretrained(preprocessing, body, linear).eval()
 
 
 class _Inputs(nn.Module):

@@ -148,7 +148,8 @@ class Guard:
         features or a file. One that was fitted on a folder also takes PIL images, encoded bytes,
         open files and paths, alone or in a list. Given a folder, it adds the column ``file``.
 
-        Threads may share a guard, and guards may share a model.
+        Threads may share a guard, and guards may share a model. The default detector scores 0
+        for an input that it was fitted on, so test a guard on other inputs.
 
         Returns:
             A row for each input, in order: the model's ``prediction``; the detector's ``score``;

@@ -1,6 +1,7 @@
 """Take the padding off sequences, so that it cannot change a verdict.
 
 Many models heed a mask only in part: BERT counts positions from the first token, padding or not.
+A model that needs one fixed length must therefore call its mask something else.
 """
 
 from collections import defaultdict

@@ -1,6 +1,7 @@
 """A guard's file: its tensors as safetensors, and all else as JSON in that file's header.
 
-Loading builds only detectors that are already imported, and runs nothing from the file.
+Loading builds only detectors that are already imported, and runs nothing from the file. Nor does
+the file hold a user's code: after a change to how their class scores, they must fit a new guard.
 """
 
 import json

@@ -76,7 +76,7 @@ def prepare(
 
     labels: list[Any] = []
     batches = map(identity.check_names, _inputs(model, train, labels))
-    known = run(model, batches, True, **options | {"keep_images": False})
+    known = run(model, batches, True, None, **options | {"keep_images": False})
     try:
         known = as_classes(replace(known, labels=np.concatenate(labels) if labels else None))
     except (ValueError, TypeError):

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from oodlib import Activations, Guard
+from oodlib.models import pretrained
 
 FIRST, LATE = (
     Path(__file__).parents[1] / "fixtures" / name / "guards" for name in ("format1", "format1_late")
@@ -117,3 +118,10 @@ def test_a_stored_guard_checks_screens_and_grows_as_it_did(name, tmp_path):
         agree(guard.check(given), expected["check"])
         agree(guard.screen(given, 0.3), expected["screen"])
         agree(guard.with_calibration(more).check(given), expected["grown"])
+
+
+def test_a_guard_of_the_first_release_takes_its_model_as_a_module_too(tmp_path):
+    folder, given, _ = case("python_first_deit", tmp_path)
+    model = pretrained.load(f"local-dir:{folder}", legacy=True)
+    guard = Guard.load(LATE / "python_first_deit.guard", model)
+    agree(guard.check(given), stored(LATE, "python_first_deit")["check"])
