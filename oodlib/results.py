@@ -250,9 +250,18 @@ def _migrate(record: dict[str, Any], folder: Path) -> dict[str, Any]:
                 data = path.read_bytes()
                 if path.suffix != ".ipynb" or b".run." in data:  # the folder that it ran in
                     files[name] = checksum(data)
-    absent = {"protocol": 1, "profile": "notebook", "changed": None, "cached_cpu_seconds": None}
-    empty = {"declarations": {}, "classes": {}, "model": None, "notes": [], "scores_note": ""}
-    return absent | empty | record | {"format_version": FORMAT_VERSION, "files": files}
+    absent = {
+        "protocol": 1,
+        "profile": "notebook",
+        "changed": None,
+        "cached_cpu_seconds": None,
+        "declarations": {},
+        "classes": {},
+        "model": None,
+        "notes": [],
+        "scores_note": "",
+    }
+    return absent | record | {"format_version": FORMAT_VERSION, "files": files}
 
 
 def _damaged(path: Path, cause: str) -> ValueError:
