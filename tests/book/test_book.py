@@ -38,11 +38,10 @@ def test_the_published_run_is_the_standard_one(study):
 
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_claim_has_a_source_in_the_bibliography(study):
-    code = parameters.studies()[study].with_suffix(".py").read_text("utf-8")
-    sources = re.findall(r'^ +source="(\w+)",$', code, re.M)
+    results = Results(project.published() / study)
     keys = re.findall(r"@\w+\{(\w+),", (BOOK / "references.bib").read_text("utf-8"))
-    assert len(sources) == code.count("run.claim(")
-    assert set(sources) <= {"ours", *keys}
+    if "claims" in results.record["tables"]:
+        assert set(results["claims"].source) <= {"ours", *keys}
 
 
 def test_the_published_files_stay_small():
