@@ -11,6 +11,18 @@ from scipy.special import stdtrit
 from oodlib.metrics import Estimate
 
 
+def student_margin(error: Any, count: Any, level: float = 0.95) -> Any:
+    """Return half of Student's interval for a mean of ``count`` draws with this standard error."""
+    return error * stdtrit(count - 1, (1 + level) / 2)
+
+
+def wilson(value: Any, count: Any) -> tuple[Any, Any]:
+    """Return Wilson's 95% interval for a share of ``count`` draws. SciPy's takes no fractions."""
+    pull = NormalDist().inv_cdf(0.975) ** 2 / count
+    margin = np.sqrt(pull * value * (1 - value) + pull**2 / 4)
+    return (value + pull / 2 - margin) / (1 + pull), (value + pull / 2 + margin) / (1 + pull)
+
+
 def with_seeds(value: float, low: float, high: float, seeds: Any) -> tuple[float, float]:
     """Widen a 95% interval over test images, so that it covers the training seeds too.
 
@@ -24,7 +36,7 @@ def with_seeds(value: float, low: float, high: float, seeds: Any) -> tuple[float
     figures = np.asarray(seeds, dtype=np.float64)
     if (count := len(figures)) < 2:
         return low, high
-    margin = stdtrit(count - 1, 0.985) * figures.std(ddof=1) / np.sqrt(count)
+    margin = student_margin(figures.std(ddof=1) / np.sqrt(count), count, level=0.97)
     return value - np.hypot(value - low, margin), value + np.hypot(high - value, margin)
 
 
@@ -103,11 +115,8 @@ def share(hits: Any, among: Any = True) -> dict[str, float]:
     counts = among.sum(1)
     counts = np.where(counts, counts, np.nan)
     seeds = (hits * among).sum(1) / counts
-    # A mean over seeds is a fractional count, which SciPy's binomtest refuses.
-    value, pull = seeds.mean(), NormalDist().inv_cdf(0.975) ** 2 / counts.mean()
-    margin = np.sqrt(pull * value * (1 - value) + pull**2 / 4)
-    wilson = (value + pull / 2 - margin) / (1 + pull), (value + pull / 2 + margin) / (1 + pull)
-    low, high = np.clip(with_seeds(value, *wilson, seeds), 0, 1)
+    value = seeds.mean()
+    low, high = np.clip(with_seeds(value, *wilson(value, counts.mean()), seeds), 0, 1)
     return {
         "share": value,
         "low": low,

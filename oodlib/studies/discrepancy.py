@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import binomtest, entropy
+from scipy.stats import entropy
 
 from oodlib import plots, training
 from oodlib._utils.names import check_name
@@ -16,7 +16,7 @@ from oodlib.calibration import p_values
 from oodlib.data import IDData, ImageSet, OODData
 from oodlib.experiment import Run, Scoreboard, Trial
 from oodlib.metrics import Estimate
-from oodlib.statistics import judge_mean, outcome
+from oodlib.statistics import judge_mean, outcome, wilson
 from oodlib.studies import published
 
 #: What each rung's pool lets a method see.
@@ -150,10 +150,7 @@ def thresholds(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
                 rows.append(case.labels | {"images": kind, "rule": rule} | counts)
     rates = pd.DataFrame(rows).groupby(keys, sort=False, as_index=False).mean()
     rates["rate"] = rates["count"] / rates.of
-    rates[["low", "high"]] = [
-        binomtest(round(flagged), round(total)).proportion_ci(method="wilson")
-        for flagged, total in zip(rates["count"], rates.of, strict=True)
-    ]
+    rates["low"], rates["high"] = wilson(rates["count"].round() / rates.of, rates.of)
     return run.table("thresholds", rates, keys, {"rate": ("low", "high")})
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import nn
 
 from oodlib import calibration, detectors, metrics
@@ -26,6 +25,7 @@ from oodlib.experiment import Trial
 from oodlib.experiment.backbones import CALIBRATION_SHARE
 from oodlib.guarding import DEFAULT_DETECTOR
 from oodlib.guarding.fitting import Head, divide, fit_and_calibrate, hold_out, with_head
+from oodlib.statistics import student_margin
 
 DEFAULT = DEFAULT_DETECTOR
 FIGURES = ("auroc", "caught", "false_alarms")
@@ -169,7 +169,7 @@ def over_folders(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     table = pd.DataFrame({"folders": groups.size(), "warned": groups["warned"].mean()})
     for name in FIGURES:
         mean = groups[name].mean()
-        margin = groups[name].sem() * stats.t.ppf(0.975, table.folders - 1)
+        margin = student_margin(groups[name].sem(), table.folders)
         low, high = (mean - margin).clip(0, 1), (mean + margin).clip(0, 1)
         table = table.assign(**{name: mean, f"{name}_low": low, f"{name}_high": high})
     return table.reset_index()
