@@ -1,5 +1,7 @@
 """Time rival functions fairly, and watch their memory."""
 
+import ctypes
+import platform
 import statistics
 import threading
 import time
@@ -9,7 +11,6 @@ from typing import Any
 
 import pandas as pd
 import psutil
-import pyarrow as pa
 
 from oodlib._utils.names import check_name
 
@@ -43,9 +44,8 @@ def race(
     for done in range(rounds):
         for name, rival in rivals.items():
             returned[name] = None
-            if not done:
-                # This trims glibc's heap. Memory that it kept would not show when reused.
-                pa.system_memory_pool().release_unused()
+            if not done and platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL("libc.so.6").malloc_trim(0)  # reusing what it has kept would not show
             with _watching() as sizes:
                 start = CLOCKS[clock]()
                 returned[name] = rival()

@@ -1,3 +1,5 @@
+import platform
+
 import numpy as np
 import pytest
 
@@ -34,3 +36,13 @@ def test_memory_is_seen():
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         timing.race({}, **settings)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+def test_memory_that_was_freed_before_the_race_counts_when_it_is_used_again():
+    def blocks():
+        return [np.ones(10_000) for _ in range(1000)]
+
+    kept = blocks()[::50]  # which keep the heap from shrinking
+    table, _ = timing.race({"again": blocks}, 1)
+    assert kept and table.memory_gb[0] > 0.06
