@@ -200,7 +200,8 @@ def forward_only():
 
 
 def with_oodlib(blocks):
-    train, held_out, *scored = (extract(model, DataLoader(s, 128), blocks=blocks) for s in sets)
+    read = partial(extract, model, blocks=blocks, check=False)  # the check reruns two images
+    train, held_out, *scored = (read(DataLoader(images, 128)) for images in sets)
     with detectors.sharing():  # so that they form their covariance once
         fitted = [detectors.create(name).fit(train, held_out) for name in builders]
         return [aurocs([detector.score(test) for test in scored]) for detector in fitted]
@@ -313,7 +314,7 @@ tables = []
 for size, rounds in {1: 30 * repeats - 20, 32: repeats + 1}.items():
     rivals = {
         "forward pass": partial(torch.no_grad()(resnet.forward), photos[-size:]),
-        "extract": partial(extract, resnet, [photos[-size:]]),
+        "extract": partial(extract, resnet, [photos[-size:]], check=False),
         "check": partial(with_fusion.check, photos[-size:]),
         "default check": partial(default.check, photos[-size:]),
     }
