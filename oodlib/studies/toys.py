@@ -256,7 +256,7 @@ def record_cloud(
         for name in by_seed[0]:
             on_id, on_ood = np.split(np.stack([scores[name] for scores in by_seed]), 2, axis=1)
             aurocs, influences = zip(*map(metrics.auroc_influence, on_id, on_ood), strict=True)
-            low, high = auroc_bounds(np.mean(aurocs), np.mean(influences, axis=0), aurocs)
+            low, high = auroc_bounds(float(np.mean(aurocs)), np.mean(influences, axis=0), aurocs)
             caught = np.mean(on_ood > np.quantile(on_id, 0.95, axis=1, keepdims=True))
             rows.append((x, y, name, np.mean(aurocs), low, high, caught))
     table = pd.DataFrame(rows, columns=["x", "y", "detector", "auroc", "low", "high", "caught"])
