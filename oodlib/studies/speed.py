@@ -226,7 +226,10 @@ def race_precisions(run: Run, problem: Problem) -> pd.DataFrame:
 def alone(run: Run, name: str, sets: Sequence[Activations], **settings: Any) -> pd.DataFrame:
     """Time one of our detectors on training, held-out and test activations."""
     detector, (train, held_out, test) = detectors.create(name), sets
-    steps = {"fit": partial(detector.fit, train, held_out), "score": partial(detector.score, test)}
+    steps: dict[str, Callable[[], Any]] = {
+        "fit": partial(detector.fit, train, held_out),
+        "score": partial(detector.score, test),
+    }
     return race(run, steps, **settings)[0].rename(columns={"rival": "step"}).assign(detector=name)
 
 
