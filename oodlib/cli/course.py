@@ -37,11 +37,11 @@ def hand_out(
     from oodlib._utils import project
     from oodlib.book.course import roster as rosters
 
-    names = rosters.read(roster, column)
+    students = rosters.read(roster, column)
     from oodlib.book.course.hand_out import hand_out as copies
 
     folder = project.run_folder(output, "course", assignment)
-    copies(assignment, names, folder, dict(rename), click.echo)
+    copies(assignment, students, folder, dict(rename), click.echo)
     click.echo(
         f"Send each student their file from {folder / 'copies'}, and keep keys/ to yourself."
     )

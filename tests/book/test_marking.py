@@ -210,3 +210,11 @@ def test_a_corrected_name_is_the_same_student(week, again, name, options):
     assert CliRunner().invoke(main, command + options).exit_code == 0
     assert [path.read_bytes() for path in week.glob("copies/*66ed4730*")] == [copy]
     assert again()[["name", "total"]].values.tolist()[1:] == [[name.strip('"'), "1"]]
+
+
+def test_ids_that_a_roster_gains_follow_a_student_to_a_new_name(week, again):
+    for name in ("Alan Turnig", "Joan Clarke"):
+        (roster := week / "roster.csv").write_text(f"name,id\nAda Lovelace,7001\n{name},7002\n")
+        command = ["course", "hand-out", "week1", str(roster), "-o", str(week)]
+        assert CliRunner().invoke(main, command).exit_code == 0
+    assert again()["name"].tolist() == ["Ada Lovelace", "Joan Clarke"]

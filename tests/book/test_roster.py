@@ -32,7 +32,7 @@ Ann Total    12
 )
 def test_an_export_gives_its_students(text, column, names, encoding, tmp_path):
     (tmp_path / "roster.csv").write_text(text, encoding)
-    assert roster.read(tmp_path / "roster.csv", column) == names
+    assert list(roster.read(tmp_path / "roster.csv", column)) == names
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_an_export_gives_its_students(text, column, names, encoding, tmp_path):
 )
 def test_a_roster_is_read_as_text(tmp_path, text):
     (tmp_path / "roster.csv").write_bytes(text.encode())
-    assert roster.read(tmp_path / "roster.csv") == ["Doe, J", "007", "NA"]
+    assert list(roster.read(tmp_path / "roster.csv")) == ["Doe, J", "007", "NA"]
 
 
 @pytest.mark.parametrize(
@@ -68,3 +68,39 @@ def test_a_doubtful_roster_is_refused(tmp_path, data, cause):
     (tmp_path / "roster.csv").write_bytes(data)
     with pytest.raises(ValueError, match=cause):
         roster.read(tmp_path / "roster.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "old", "new", "verdict"),
+    [
+        ("name", "Alan Turnig", "Alan Turing", "one"),
+        ("name", "zoe muller", '"Müller, Zoë"', "one"),
+        ("name", "Maria Lopez", "Mario Lopez", "doubt"),
+        ("name", "Amy Lee", "May Lee", "doubt"),
+        ("name", "student 120345", "student 123045", "doubt"),
+        ("name,id", "Maria Lopez,2", "Mario Lopez,3", "two"),
+        ("name,E-mail", "Maria Lopez,maria@x.org", "Mario Lopez,mario@x.org", "two"),
+        ("name,id", "Jon Smith,2", "John Smith,2", "one"),
+        ("name,email", "Ann Old,a1@x.org", "Bea Smith,A1@x.org", "one"),
+        ("name,id,email", "Ann Old,7001,old@x.org", "Ann New,7001,new@x.org", "one"),
+        ("name,id", "Ann Old,2", "Bea Smith,2", "doubt"),
+        ("name,id,email", "Maria,2,maria@x.org", "Mario,2,mario@x.org", "doubt"),
+        ("name,email", "Alan Turnig,turnig@x.org", "Alan Turing,turing@x.org", "doubt"),
+        ("name,id", "Maria Lopez,-", "Mario Lopez,-", "doubt"),
+    ],
+)
+def test_ids_or_else_the_spelling_tell_a_correction_from_a_newcomer(
+    tmp_path, header, old, new, verdict
+):
+    def read(row):
+        (tmp_path / "roster.csv").write_text(f"{header}\n{row}\n", "utf-8")
+        return roster.read(tmp_path / "roster.csv")
+
+    before, now = read(old), read(new)
+    renamed = dict(zip(before, now, strict=True))
+    if verdict == "doubt":
+        with pytest.raises(ValueError, match="--rename OLD NEW"):
+            roster.corrections(before, now, {})
+    else:
+        assert roster.corrections(before, now, {}) == (renamed if verdict == "one" else {})
+    assert roster.corrections(before, now, renamed) == renamed

@@ -1,7 +1,6 @@
 """Make each student's key, which is the solved assignment with their own setting, and copy."""
 
 import copy
-import difflib
 import hashlib
 import itertools
 import random
@@ -10,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import jupytext
 import nbformat
@@ -20,13 +18,13 @@ from nbformat import NotebookNode
 from oodlib._utils import project, writing
 from oodlib._utils.names import check_name
 from oodlib.book import exercises
-from oodlib.book.course import grading
+from oodlib.book.course import grading, roster
 from oodlib.workflow.kernels import LocalKernel
 
 
 def hand_out(
     assignment: str,
-    names: list[str],
+    students: roster.Students,
     folder: Path,
     renamed: Mapping[str, str],
     tell: Callable[[str], None] = print,
@@ -40,19 +38,22 @@ def hand_out(
         known = {key.metadata.course.name: key for key in keys(folder).values()}
         if others := {key.metadata.course.assignment for key in known.values()} - {assignment}:
             raise FileExistsError(f"{folder} holds {min(others)}. Choose another folder with -o.")
-        for old, new in _corrections(list(known), names, renamed).items():
+        before = {name: key.metadata.course.get("ids", {}) for name, key in known.items()}
+        for old, new in roster.corrections(before, students, renamed).items():
             known[new] = known.pop(old)
-            _rename(folder, known[new], new)
+            _update(folder, known[new], new, students[new])
             tell(f"{old} is now {new}, and keeps their copy.")
         tried = False
-        for name in names:
-            if name not in known:
+        for name, ids in students.items():
+            if name in before and ids.items() - before[name].items():
+                _update(folder, known[name], name, ids)
+            elif name not in known:
                 code, seed = _unused_code(f"{assignment} {name}", list(known.values()))
                 setting = settings[len(known) % len(settings)] | {"seed": seed}
                 known[name] = _solved(master, assignment, setting)
                 known[name].metadata.course = nbformat.from_dict(
                     {"assignment": assignment, "name": name, "code": code, "setting": setting}
-                    | {"number": len(known)}
+                    | {"number": len(known), "ids": ids}
                 )
                 if not tried:
                     _try_marking(known[name])
@@ -80,36 +81,9 @@ def file_name(key: NotebookNode, ending: str = "") -> str:
     return f"{course.assignment}-{plain}-{course.code}{ending}.ipynb"
 
 
-def _corrections(known: list[str], names: list[str], renamed: Mapping[str, str]) -> dict[str, str]:
-    """Pair each name that has left the roster with its correction, or refuse if it may have one."""
-    gone = [name for name in known if name not in names]
-    come = [name for name in names if name not in known]
-    found = {old: new for old, new in renamed.items() if old in gone and new in come}
-    pairs = [*found.items(), *(pair for pair in itertools.product(gone, come) if _alike(*pair))]
-    for old, new in pairs:
-        if {pair for pair in pairs if old in pair or new in pair} == {(old, new)}:
-            found[old] = new
-    gone = [name for name in gone if name not in found]
-    come = [name for name in come if name not in found.values()]
-    if gone and come:
-        raise ValueError(
-            f"The roster has lost {gone} and gained {come}. For one student under two names, "
-            "pass --rename OLD NEW. Otherwise put the lost rows back."
-        )
-    return found
-
-
-def _alike(one: str, other: str) -> bool:
-    """Whether two names differ by a slip. Other digits, as in two addresses, are no slip."""
-    one, other = (re.sub(r"[^\w ]", "", normalize("NFKD", n.casefold())) for n in (one, other))
-    reordered = sorted(one.split()) == sorted(other.split())
-    close = reordered or difflib.SequenceMatcher(None, one, other).ratio() >= 0.85
-    return close and re.findall(r"\d", one) == re.findall(r"\d", other)
-
-
-def _rename(folder: Path, key: NotebookNode, name: str) -> None:
-    before = file_name(key)
-    key.metadata.course.name = name
+def _update(folder: Path, key: NotebookNode, name: str, ids: dict[str, str]) -> None:
+    before, course = file_name(key), key.metadata.course
+    course.update(name=name, ids=course.get("ids", {}) | ids)
     for part in ("keys", "copies"):
         if (folder / part / before).exists():
             (folder / part / before).rename(folder / part / file_name(key))

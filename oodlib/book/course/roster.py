@@ -1,8 +1,10 @@
-"""Read the names of a class, from a plain list or from the export of a gradebook."""
+"""Read the students of a class, from a plain list or from the export of a gradebook."""
 
 import logging
 import re
 import unicodedata
+from collections.abc import Mapping
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from oodlib._utils import spreadsheets
@@ -17,13 +19,20 @@ _NAMES = (
     ["first name", "last name"],
     ["first name", "surname"],
 )
+#: The headers of columns that tell a student apart, whatever their name.
+_IDS = re.compile(
+    r"(student|sis|sis user|sis login|user)?[ _]?id([ _]number)?|student[ _](number|no\.?)"
+    r"|(student[ _])?e-?mail([ _]address)?|username|login"
+)
 #: How the rows start that gradebooks and spreadsheets put below the students.
 _FOOTER = re.compile(r"(?i)student, test|(grand )?(totals?|sum|count|average)( ?\d.*)?|.*:( .*)?")
+#: For each name, the student's entries in those columns.
+Students = dict[str, dict[str, str]]
 log = logging.getLogger(__name__)
 
 
-def read(path: Path, column: str = "name") -> list[str]:
-    """Return a table's column as text. Any rows above its header are skipped."""
+def read(path: Path, column: str = "name") -> Students:
+    """Return the names in a table's column, with their ids. Rows above its header are skipped."""
     rows = list(spreadsheets.rows(path))
     wanted = _tidy(column).casefold()
     for names in _NAMES if wanted == "name" else [[wanted]]:
@@ -56,8 +65,9 @@ def _students(path: Path, rows: list[Row]) -> list[Row]:
     return rows[start:end]
 
 
-def _names(path: Path, header: list[str], columns: list[str], rows: list[Row]) -> list[str]:
+def _names(path: Path, header: list[str], columns: list[str], rows: list[Row]) -> Students:
     lines: dict[str, int] = {}
+    students: Students = {}
     for line, cells in rows:
         where = f"Line {line} of {path}"
         if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
@@ -76,6 +86,62 @@ def _names(path: Path, header: list[str], columns: list[str], rows: list[Row]) -
                 f"{where} repeats {name!r} from line {lines[name]}. Remove one, or use --column "
                 "to name a column that tells the students apart."
             )
+        entries = zip(header, (_tidy(cell).casefold() for cell in cells), strict=False)
+        students[name] = {
+            title: cell
+            for title, cell in entries
+            if _IDS.fullmatch(title) and title not in columns and any(map(str.isalnum, cell))
+        }
     if not lines:
         raise ValueError(f"{path} lists no students.")
-    return list(lines)
+    return students
+
+
+def corrections(known: Students, now: Students, renamed: Mapping[str, str]) -> dict[str, str]:
+    """Pair each name that has left the roster with its correction, or refuse if it may have one."""
+    found = {
+        old: new
+        for old, new in renamed.items()
+        if old in known.keys() - now.keys() and new in now.keys() - known.keys()
+    }
+    gone = [name for name in known if name not in now and name not in found]
+    come = [name for name in now if name not in known and name not in found.values()]
+    same = {(a, b): _same_student(a, b, known[a], now[b]) for a in gone for b in come}
+    sure = [pair for pair in same if same[pair]]
+    for old, new in sure:
+        if [pair for pair in sure if old in pair or new in pair] == [(old, new)]:
+            found[old] = new
+    for (old, new), verdict in same.items():
+        if verdict is not False and old not in found and new not in found.values():
+            raise ValueError(
+                f"The roster has lost {old!r} and gained {new!r}. For one student under two "
+                "names, pass --rename OLD NEW. For two students, put the lost row back."
+            )
+    return found
+
+
+def _same_student(old: str, new: str, before: dict[str, str], now: dict[str, str]) -> bool | None:
+    """Go by the ids or, without any, by the spelling. ``None`` where that leaves a doubt."""
+    respelt = _spelling(old) == _spelling(new)
+    if not (shared := before.keys() & now.keys()):
+        return respelt or None
+    if not (equal := [now[title] for title in shared if now[title] == before[title]]):
+        return None if respelt else False
+    # A short id may be a row's number, which the next student in that row gets too.
+    near = len(equal) == len(shared) and SequenceMatcher(None, old, new).ratio() >= 0.5
+    return respelt or near or max(map(len, equal)) > 3 or None
+
+
+def _spelling(name: str) -> list[str]:
+    """Leave out what cannot make another name: case, accents, punctuation and the words' order.
+
+    Nor does the order of a long word's inner letters, as in "Turnig". Another letter does.
+    """
+    plain = re.sub(r"[\u0300-\u036f'\u2019]", "", unicodedata.normalize("NFKD", name.casefold()))
+    return sorted(
+        word[0] + "".join(sorted(word[1:-1])) + word[-1]
+        if re.fullmatch("[a-z]{6,}", word)
+        else word
+        for word in re.split(r"[\s.,-]+", plain)
+        if word
+    )
