@@ -133,10 +133,10 @@ def _check_sets(
                 )
     has_features = train.features is not None and test.features is not None
     if has_features and (again := near_copies(train.features, test.features)):
-        warnings.warn(
-            f"{again} rows of test have the features of a row of train, but for rounding. If they "
-            "are the same inputs, padded or batched in another way, that flatters a detector.",
-            stacklevel=4,
+        raise ValueError(
+            f"{len(again)} rows of test, such as test[{again[0]}], have the features of a row of "
+            "train, but for rounding. That overlap flatters a detector: keep each input in one "
+            "set, however it is padded or batched."
         )
 
 

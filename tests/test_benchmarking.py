@@ -107,13 +107,12 @@ def test_bad_input_is_named(change, message):
         benchmark(**{"train": TRAIN, "test": TEST, "oods": OODS} | change)
 
 
-@pytest.mark.filterwarnings("error:.*but for rounding")
-def test_training_rows_that_come_back_with_other_rounding_are_reported(rng):
+def test_training_rows_that_come_back_with_other_rounding_are_refused(rng):
     rows = torch.randn(900, 32, generator=rng) * torch.logspace(-3, 3, 32)
     train, test, ood = (Activations(features=part) for part in rows.split(300))
     benchmark(train, test, {"far": ood}, "knn")
     again = train.features[:7] * (1 + 1e-6 * torch.randn(7, 32, generator=rng))
-    with pytest.warns(UserWarning, match="7 rows of test"):
+    with pytest.raises(ValueError, match="7 rows of test"):
         benchmark(
             train, Activations(features=torch.cat([again, test.features])), {"far": ood}, "knn"
         )

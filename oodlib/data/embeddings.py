@@ -37,8 +37,8 @@ def read_embeddings(
     Columns, or the arrays of an ``.npz``, are given by name, by a pattern such as ``"emb_*"``, or
     by a list of those. Columns with no names are numbered from 0, and one such column alone is one
     vector. The first full line of a text file is its header, unless it holds numbers other than
-    0, 1, 2... A cell may hold a vector, as ``[0.1, 0.2]``. A column with no name and no repeated
-    value is left out as an index.
+    0, 1, 2... A cell may hold a vector, as ``[0.1, 0.2]``. A column with no name, no fraction
+    and no repeated value is left out as an index.
 
     Args:
         path: The file.
@@ -187,6 +187,10 @@ def _only_features(
 ) -> columns.Columns:
     """Return the columns that have no other role, unless one may be a label or an id."""
     for name in [name for name in table if re.fullmatch(r"Unnamed: \d+", name)]:
+        found = columns.numbers(table[name])
+        fractions = found is not None and (found != np.trunc(found + 0.0)).any()
+        if fractions and name in (earlier or table):  # a feature whose header is missing
+            continue
         if not pd.Series(np.asarray(table[name])).duplicated().any():
             log.warning("Passed over a column of %s with no name, as an index.", path)
             del table[name]
@@ -269,12 +273,20 @@ def _labelled(
         classes = None if whole.all() else tuple(sorted(text.unique()))
     if classes is None:
         return replace(found, labels=counts.where(whole, -1).to_numpy(np.int64))
-    spellings: dict[str, str] = {}
-    for name in sorted(text.unique()):
-        plain = re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold())
-        if (other := spellings.setdefault(plain, name)) != name:
-            log.warning("The labels %r and %r of %s count as two classes.", other, name, path)
-    return replace(found, labels=pd.Index(classes).get_indexer(text), classes=classes)
+    spellings = {_folded(name): name for name in classes}
+    if like is None and classes != named and len(spellings) < len(classes):
+        twin = next(name for name in classes if spellings[_folded(name)] != name)
+        raise ValueError(
+            f"Are the labels {twin!r} and {spellings[_folded(twin)]!r} of {path} one class? If so, "
+            "spell them alike. If not, let them differ in more than case and spaces."
+        )
+    alike = {n: n if n in classes else spellings.get(_folded(n), n) for n in text.unique()}
+    return replace(found, labels=pd.Index(classes).get_indexer(text.map(alike)), classes=classes)
+
+
+def _folded(label: str) -> str:
+    """Take the case and the spaces out of a label, unless it is one letter of an alphabet."""
+    return re.sub(r"[\s_]|(?<=\w)-(?=\w)|\.$", "", label.casefold()) if len(label) > 1 else label
 
 
 def _label_text(cell: Any) -> str:

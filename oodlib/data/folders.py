@@ -27,20 +27,28 @@ log = logging.getLogger(__name__)
 def image_files(folder: Path) -> list[Path]:
     """List the images at any depth, through links, but not through one that leads back up.
 
-    Hidden files are passed over, and whatever else is left out is logged.
+    Hidden files are passed over, other kinds of file are logged, and a closed folder is an error.
     """
     visible: list[Path] = []
-    for parent, folders, files in os.walk(folder, onerror=log.warning, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
         folders[:] = [
             n for n in folders if n[0] != "." and not _leads_back(folder, Path(parent, n))
         ]
         visible += (Path(parent, name) for name in files if name[0] != ".")
-    if others := sorted(path for path in visible if path.suffix.lower() not in SUFFIXES):
-        log.warning("Passed over %d files that are not images, such as %s", len(others), others[0])
+    if others := Counter(p.suffix or str(p) for p in visible if p.suffix.lower() not in SUFFIXES):
+        kinds = ", ".join(f"{count} {kind}" for kind, count in others.most_common())
+        log.warning("Passed over the files in %s that are not read as images: %s.", folder, kinds)
     images = sorted(path for path in visible if path.suffix.lower() in SUFFIXES)
     if not images:
         raise ValueError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
     return images
+
+
+def _refuse(error: OSError) -> None:
+    raise type(error)(
+        f"Cannot look for images in {error.filename}: {error.strerror}. Make it readable, or give "
+        "a folder that does not hold it."
+    ) from error
 
 
 def _leads_back(top: Path, path: Path) -> bool:

@@ -24,15 +24,15 @@ def shared_images(train: Activations, other: Activations) -> int:
     return 0
 
 
-def near_copies(train: torch.Tensor, other: torch.Tensor) -> int:
-    """Count the rows of ``other`` that differ from one of ``train`` by little more than rounding.
+def near_copies(train: torch.Tensor, other: torch.Tensor) -> list[int]:
+    """List the rows of ``other`` that differ from one of ``train`` by little more than rounding.
 
     One input gives such rows when it is padded or batched in two ways. In a few dimensions,
-    different inputs come that close by chance, so nothing is counted there.
+    different inputs come that close by chance, as do rows of few digits, so those do not count.
     """
     spread = train[:: len(train) // CHUNK + 1].double().std(0)
     if (width := int((spread > 0).sum())) < 16:
-        return 0
+        return []
     # Eight random mixtures of the standardised features keep distances, and suit a k-d tree.
     mixtures = torch.randn(len(spread), 8, generator=torch.Generator().manual_seed(0))
     mixtures = (mixtures / spread[:, None] / width**0.5).where(spread[:, None] > 0, 0)
@@ -40,7 +40,8 @@ def near_copies(train: torch.Tensor, other: torch.Tensor) -> int:
         torch.cat([rows.double() @ mixtures for rows in matrix.split(CHUNK)]).numpy()
         for matrix in (train, other)
     )
-    return int((KDTree(ours).query(theirs, distance_upper_bound=1e-3)[0] < 1e-3).sum())
+    near = KDTree(ours).query(theirs, distance_upper_bound=1e-3)[0] < 1e-3
+    return [row for row in near.nonzero()[0].tolist() if _is_distinctive(other[row])]
 
 
 def _shared_rows(train: torch.Tensor, other: torch.Tensor) -> int:

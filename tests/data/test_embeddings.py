@@ -126,10 +126,22 @@ def test_a_label_is_a_number_only_if_it_is_written_as_one(cells, labels, classes
     assert (found.labels.tolist(), found.classes) == (labels, classes)
 
 
-def test_an_accent_has_one_spelling_and_a_near_twin_is_named(tmp_path, caplog):
-    text = "f0,f1,label\n.1,.2,caf\xe9\n  \n.3,.4,cafe\u0301\n.5,.6,Caf\xe9."
-    assert read_embeddings(csv(tmp_path, text)).labels.tolist() == [1, 1, 0]
-    assert "count as two classes" in caplog.text
+def test_a_class_is_never_split_by_its_spelling(tmp_path):
+    def read(*labels, **options):
+        rows = (f"{n}.5,.2,{label}" for n, label in enumerate(labels))
+        return read_embeddings(csv(tmp_path, "\n".join(["f0,f1,label", *rows])), **options)
+
+    assert read("caf\xe9", "cafe\u0301", " caf\xe9").labels.tolist() == [0, 0, 0]
+    assert len(read("a", "A", "C++", "C#", "B+", "B-").classes) == 6
+    with pytest.raises(ValueError, match=r"'Sea lion' and 'sea_lion' of .* one class"):
+        read("sea_lion", "Sea lion", "cat")
+    like = read("cat", "sea_lion")
+    assert read("Sea lion", "CAT", "cat", "dog", like=like).labels.tolist() == [1, 0, 0, -1]
+
+
+def test_a_feature_with_no_header_is_no_index(tmp_path):
+    assert read_embeddings(csv(tmp_path, ",x,y\n.1,.2,.3\n.4,.5,.6")).features.shape == (2, 3)
+    assert read_embeddings(csv(tmp_path, ",x,y\n7,.2,.3\n4,.5,.6")).features.shape == (2, 2)
 
 
 def test_the_logits_names_number_the_classes(tmp_path):

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -190,3 +191,21 @@ def test_classes_may_have_like_subfolders_and_a_wrapper_is_named(lay_out):
     assert id_counts(f"{name}/all") == {"cat": 6, "dog": 6}
     with pytest.raises(ValueError, match=r"two classes or more.*Found: all"):
         load_id(name, 8)
+
+
+def test_a_class_that_cannot_be_listed_is_not_left_out(pets, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("cat"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(PermissionError, match=r"Cannot look for images in .*cat"):
+        folders.image_files(pets)
+
+
+def test_every_kind_of_file_that_is_passed_over_is_named(pets, caplog):
+    for name in ("a.txt", "cat/b.dcm", "cat/c.dcm"):
+        (pets / name).touch()
+    folders.image_files(pets)
+    assert "2 .dcm" in caplog.text and "1 .txt" in caplog.text
