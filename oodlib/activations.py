@@ -1,7 +1,6 @@
 """What a detector sees of a set of images: the tensors of one forward pass."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,12 +42,27 @@ def two_classes(values: torch.Tensor, axis: int = 1) -> torch.Tensor:
     return torch.cat([-values / 2, values / 2], axis)
 
 
-def are_probabilities(values: torch.Tensor) -> bool:
+def are_probabilities(values: torch.Tensor, room: float = 1e-5) -> bool:
     """Whether every row is a distribution over two classes or more."""
     if values.is_meta or not values.is_floating_point() or values.shape[1] < 2 or not len(values):
         return False
-    room = max(1e-5, 4 * torch.finfo(values.dtype).eps)
+    room = max(room, 4 * torch.finfo(values.dtype).eps)
     return bool(values.min() >= 0) and bool((values.sum(1) - 1).abs().max() <= room)
+
+
+def check_logits(logits: torch.Tensor, user: str, needs_level: bool) -> None:
+    """Refuse probabilities and, where the level of a row's logits counts, their logarithms."""
+    rows, room = logits[:: len(logits) // 256 + 1].double(), 0.02  # a file may keep few digits
+    if are_probabilities(rows, room) and rows.frac().any():
+        raise ValueError(
+            f"{user} got probabilities as logits. Pass the logits from before the softmax or, for "
+            "'msp', 'entropy' and 'gen', the logarithm of the probabilities."
+        )
+    if needs_level and are_probabilities(rows.exp(), room):
+        raise ValueError(
+            f"{user} reads how large the logits are, which log-probabilities do not tell. Pass the "
+            "logits from before the softmax, or use 'msp', 'entropy' or 'gen'."
+        )
 
 
 def _labels(values: Any) -> tuple[torch.Tensor | None, tuple[str, ...] | None]:
@@ -186,12 +200,6 @@ class Activations:
         for name, tensor in used.items():
             if not tensor.numel():
                 raise ValueError(f"{user} got empty {name}: their width is 0.")
-            if name == "logits" and are_probabilities(tensor[:64]) and tensor[:64].frac().any():
-                warnings.warn(
-                    f"{user} got probabilities as logits, so its scores are wrong. Pass the "
-                    "logits, or for MSP, entropy and GEN the logarithm of the probabilities.",
-                    stacklevel=2,
-                )
             if not all(map(math.isfinite, tensor.aminmax())):
                 row = int((~tensor.isfinite()).nonzero()[0, 0])
                 raise ValueError(f"{user} got NaN or infinite {name}, first in row {row}.")

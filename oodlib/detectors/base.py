@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import torch
 
-from oodlib.activations import Activations
+from oodlib.activations import Activations, check_logits
 from oodlib.detectors.copies import shared_images
 from oodlib.detectors.linalg import CHUNK
 
@@ -32,6 +32,8 @@ class Detector:
     fit_needs: ClassVar[tuple[str, ...]] = ()
     #: What it may see before scoring: ``"id"``, ``"outliers"`` (auxiliary) or ``"target"`` OOD.
     sees: ClassVar[str] = "id"
+    #: Whether it reads how large a row's logits are, which their softmax does not tell.
+    needs_level: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         for name in ("needs", "fit_needs"):
@@ -69,6 +71,8 @@ class Detector:
         self.warnings_: list[str] = []
         self._check_settings()
         self.widths_ = self._require(train, self.needs)
+        if "logits" in self.needs:
+            check_logits(train.logits, type(self).__name__, self.needs_level)
         if calibration is not None:
             self._check_disjoint(train, calibration)
             calibration = numbered_alike(calibration, train)

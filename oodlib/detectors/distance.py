@@ -119,6 +119,7 @@ class ViM(Detector):
     """
 
     needs = ("features", "logits")
+    needs_level = True
     dimension: int | None = None
 
     def _fit(self, train: Activations) -> None:

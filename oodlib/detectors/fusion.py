@@ -63,6 +63,7 @@ class Fusion(Detector):
     """
 
     needs, fit_needs = ("features", "logits"), ("labels",)
+    needs_level = True
     margin: float = 2.5
 
     def signals(self, test: Activations) -> torch.Tensor:

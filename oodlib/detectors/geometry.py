@@ -82,6 +82,7 @@ class NECO(Detector):
     ``max_logit``. For DeiT and Swin they also divide by the length of the raw features; we do not.
     """
 
+    needs_level = True
     dimension: int | None = None
     max_logit: bool = False
 
@@ -137,6 +138,7 @@ class NNGuide(Detector):
     """
 
     needs = ("features", "logits")
+    needs_level = True
     k: int = 10
     bank_size: int = 12_800
 

@@ -96,6 +96,7 @@ class MaxLogit(Detector):
     """
 
     needs = ("logits",)
+    needs_level = True
 
     def _score(self, test: Activations) -> torch.Tensor:
         return -test.logits.amax(1).double()
@@ -109,6 +110,7 @@ class Energy(Detector):
     """
 
     needs = ("logits",)
+    needs_level = True
     temperature: float = 1.0
 
     def _check_settings(self) -> None:

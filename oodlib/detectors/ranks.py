@@ -23,6 +23,7 @@ class ExCeL(Detector):
     """
 
     needs = ("logits",)
+    needs_level = True
     fit_needs = ("labels",)
     alpha: float = 0.8
     reward: float = 10.0

@@ -85,6 +85,7 @@ class OpenMax(Detector):
     """
 
     needs, fit_needs = ("logits",), ("labels",)
+    needs_level = True
     tail: int = 20
     top: int = 3
 

@@ -50,10 +50,11 @@ def extract(
         features: Name of the module that gives the features. By default, they are the head's input.
         keep_images: Keep the inputs and the model too, as ODIN needs.
         output: What the model returns: ``"logits"`` or ``"features"``. By default, that is worked
-            out from its last operations.
+            out from its last operations, and is an error where they do not show it.
         energies: Record ``block_energies`` too, which ``layer_energy``'s raw reading needs.
         check: Run the first two inputs again, and refuse a model whose output depends on the
-            rest of its batch or on chance.
+            rest of its batch or on chance. Turn it off only for a model and batches that have
+            passed before, as it also turns off the refusal of an unclear output or mask.
     """
     if isinstance(loader, torch.Tensor | np.ndarray):
         raise TypeError("extract takes batches, not one tensor. Pass inputs.split(128).")
@@ -70,12 +71,12 @@ def extract(
     head: dict[str, Any] = {}
     labels = []
     for batch in batches:
-        inputs, answers = unpack(batch, model)
+        inputs, answers = unpack(batch, model, check)
         if keep_images and isinstance(inputs, dict):
             raise ValueError(f"keep_images needs one input tensor, but there are {list(inputs)}.")
         kept = {"images": inputs.detach().clone()} if keep_images else {}
         few = [first_rows(inputs), first_rows(inputs)] if check and not buffers else []
-        with hooked(model, blocks, features, output, energies) as read, torch.no_grad():
+        with hooked(model, blocks, features, output, energies, check) as read, torch.no_grad():
             rows = read(inputs) | kept
             if few:
                 _check_repeatable(rows, *map(read, few))

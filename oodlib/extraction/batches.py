@@ -1,7 +1,6 @@
 """Take batches apart, and gather the rows that come out of them."""
 
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -59,17 +58,25 @@ def in_order(loader: Any) -> Any:
     )
 
 
-def unpack(batch: Any, model: nn.Module | None = None) -> tuple[Any, Any]:
+def unpack(batch: Any, model: nn.Module | None = None, strict: bool = False) -> tuple[Any, Any]:
     """Return a batch's inputs, and its labels or ``None``.
 
     Of a dictionary, the inputs are the entries that the model's ``forward`` names, or else its
-    one tensor. An attention mask always stays with them.
+    one tensor. An attention mask always stays with them. If ``strict``, a mask of another name
+    that would be dropped is an error.
     """
     inputs, labels, *_ = (*batch, None, None) if isinstance(batch, tuple | list) else (batch, None)
     if isinstance(inputs, Mapping):
         if labels is None:
             labels = next((inputs[name] for name in _LABELS if name in inputs), None)
-        return _arguments(inputs, model), _of_classes(labels)
+        arguments = _arguments(inputs, model)
+        kept = arguments if isinstance(arguments, dict) else {}
+        if strict and (name := other_mask(inputs)) and not other_mask(kept):
+            raise ValueError(
+                f"The model does not take the batch's {name!r}. If that marks padding, call it "
+                f"{MASK}, with 0 at the padding. Otherwise leave it out of the batch."
+            )
+        return arguments, _of_classes(labels)
     if not isinstance(inputs, torch.Tensor | np.ndarray):
         raise TypeError(
             "A batch must be a tensor, (tensor, labels) or a dictionary of tensors, not "
@@ -83,6 +90,12 @@ def unpack(batch: Any, model: nn.Module | None = None) -> tuple[Any, Any]:
             "with several inputs, make each batch a dictionary."
         )
     return inputs, _of_classes(labels)
+
+
+def other_mask(batch: Mapping[str, Any]) -> str | None:
+    """Name what may stand in for an attention mask. No name says whether 0 or 1 is its padding."""
+    masks = [k for k, v in batch.items() if "mask" in str(k) and getattr(v, "ndim", 0) == 2]
+    return masks[0] if masks and MASK not in masks else None
 
 
 def _of_classes(labels: Any) -> Any:
@@ -113,9 +126,6 @@ def _arguments(batch: Mapping[str, Any], model: nn.Module | None) -> Inputs:
     names = list(parameters)
     wide = {name: tensor for name, tensor in tensors.items() if tensor.ndim > 1}
     mask = {MASK: wide.pop(MASK)} if MASK in wide else {}
-    if not mask and (other := next((k for k in wide if "mask" in k and wide[k].ndim == 2), None)):
-        message = f"{other!r} keeps no padding out of the averages. If it should, call it {MASK}."
-        warnings.warn(f"The batch's {message}", stacklevel=4)
     if named := {name: tensors[name] for name in names if name in tensors and name not in mask}:
         return named[names[0]] if list(named | mask) == names[:1] else named | mask
     if len(wide) == 1 and not mask:

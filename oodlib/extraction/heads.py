@@ -1,6 +1,5 @@
 """Work out what a model returned, from its last operations, and check that against the values."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -21,10 +20,6 @@ _HIDDEN = {"relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu", "selu", "g
 _HIDDEN |= {"mish", "hardswish", "tanh", "layer_norm", "group_norm", "rms_norm", "normalize"}
 _HIDDEN |= {"lstm", "gru", "embedding"}
 _SQUASHES = {"softmax", "log_softmax", "sigmoid", "log_sigmoid"}
-_NO_LOGITS = (
-    "returns probabilities or their logarithm, and its logits cannot be seen. Log-probabilities "
-    "stand in. They are right for MSP, entropy and GEN, but blind energy: return the logits."
-)
 Reading = dict[str, Tensor]
 
 
@@ -120,8 +115,11 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def interpret(trace: Trace, output: Tensor, kind: str | None) -> Reading:
-    """Return those of the features, the logits and the head's weights that can be vouched for."""
+def interpret(trace: Trace, output: Tensor, kind: str | None, strict: bool) -> Reading:
+    """Return those of the features, the logits and the head's weights that can be vouched for.
+
+    An output that nothing explains is an error if ``strict``, and is otherwise taken for logits.
+    """
     if kind == "features":
         return {"features": output}
     if kind == FORMAT_1:
@@ -134,18 +132,16 @@ def interpret(trace: Trace, output: Tensor, kind: str | None) -> Reading:
     for layer in _heads(trace, output, hidden):
         if found := _matching(layer, output):
             return _two_logits(found)
-    if not kind and are_probabilities(output):
-        _warn(_NO_LOGITS)
+    if not kind and are_probabilities(output):  # a detector that needs more refuses these
         return {"logits": output.clamp(min=torch.finfo(output.dtype).tiny).log()}
     if not kind and are_probabilities(output.exp()):
-        _warn(_NO_LOGITS)
         return {"logits": output}
     if hidden:
         return {"features": output}
-    if not kind and trace.ending != "scores":
-        _warn(
-            "ends in no head that can be checked, and its output is taken for logits. Say what "
-            "it is: output='logits' or output='features'."
+    if strict and not kind and trace.ending != "scores":
+        raise ValueError(
+            "Does the model return logits or features? It ends in no head that can be checked. "
+            "Say which: output='logits' or output='features'."
         )
     if trace.ending != "scores":
         return _two_logits({"logits": output})
@@ -252,7 +248,3 @@ def _is_squashed(logits: Tensor, output: Tensor) -> bool:
 def _is_close(found: Tensor, output: Tensor) -> bool:
     room = max(2e-3, 4 * torch.finfo(output.dtype).eps) * output.abs().max()
     return bool((found - output).abs().max() <= room)
-
-
-def _warn(fault: str) -> None:
-    warnings.warn(f"The model {fault}", stacklevel=4)

@@ -17,11 +17,15 @@ from oodlib._utils import hardware
 from oodlib._utils.names import check_name
 from oodlib.extraction import blocks as pooling
 from oodlib.extraction import heads
-from oodlib.extraction.batches import MASK, Inputs, takes
+from oodlib.extraction.batches import MASK, Inputs, other_mask, takes
 
 # Models can share layers, and their modes and torch's settings belong to the whole process. So
 # threads take turns, a batch at a time.
 _TURN = threading.RLock()
+_PADDED = (
+    "may hold padding, and {!r} could mark that with 0 or with 1. "
+    f"Add an {MASK} to the batch, with 0 at the padding"
+)
 
 
 @contextmanager
@@ -31,8 +35,12 @@ def hooked(
     features: str | None = None,
     output: str | None = None,
     energies: bool = True,
+    strict: bool = False,
 ) -> Iterator[Callable[[Inputs], dict[str, Any]]]:
-    """Hook into a model, and yield a differentiable function from inputs to named outputs."""
+    """Hook into a model, and yield a differentiable function from inputs to named outputs.
+
+    If ``strict``, that refuses to guess what the model returns, or to average what may be padding.
+    """
     output = output or getattr(model, "oodlib_output", None)
     features = features or getattr(model, "oodlib_features", None)
     blocks = getattr(model, "oodlib_blocks", None) if blocks is None else blocks
@@ -41,7 +49,7 @@ def hooked(
     with _TURN, ExitStack() as undo:
         if next(model.parameters(), torch.empty(0)).is_cuda:
             undo.enter_context(hardware.full_precision())
-        recorder = _Recorder(model, blocks, features, output, energies)
+        recorder = _Recorder(model, blocks, features, output, energies, strict)
         for name, module in recorder.watched.items():
             undo.enter_context(module.register_forward_hook(partial(recorder.record, name)))
         for module in recorder.modules.values():
@@ -68,6 +76,7 @@ class _Recorder:
         features: str | None,
         output: Any,
         energies: bool,
+        strict: bool,
     ) -> None:
         self.model, self.features, self.output, self.energies = model, features, output, energies
         self.modules = {_uncompiled(name): module for name, module in model.named_modules()}
@@ -76,7 +85,7 @@ class _Recorder:
         for name in self.named:
             check_name("module", _uncompiled(name), self.modules)
         self.watched = {name: self.modules[_uncompiled(name)] for name in self.blocks + self.named}
-        self.thread = threading.get_ident()
+        self.thread, self.strict = threading.get_ident(), strict
 
     def read(self, inputs: Inputs) -> dict[str, Any]:
         weights = chain(self.model.parameters(), self.model.buffers())
@@ -87,6 +96,8 @@ class _Recorder:
         }
         first = next(iter(given.values()))
         self.count, self.mask = len(first), given.get(MASK)
+        self.other_mask = other_mask(given)
+        self.padded: set[str] = set()
         if self.mask is not None and not takes(self.model, MASK):
             del given[MASK]  # it still keeps the padding out of the averages
         self.aspect = first.shape[2] / first.shape[3] if first.ndim == 4 else 1.0
@@ -96,7 +107,7 @@ class _Recorder:
         with self.trace:
             returned = self.model(**given) if isinstance(inputs, dict) else self.model(first)
         self._check_calls()
-        found = heads.interpret(self.trace, *self._result(returned))
+        found = heads.interpret(self.trace, *self._result(returned), self.strict)
         named = self.seen.get("features")
         if named is not None and "weight" in found and not named.equal(found["features"]):
             found = {"logits": found["logits"]}  # the head does not read those features
@@ -114,6 +125,9 @@ class _Recorder:
             tensors = (t for t in parts if isinstance(t, torch.Tensor) and t.ndim > 1)
             if (output := next((t for t in tensors if len(t) == self.count), None)) is None:
                 return
+            if self.other_mask and output.ndim == 3 and name not in self.named:
+                self.padded.add(name)
+                return
             pooled = pooling.average(module, output, self.aspect, self._tokens(output))
             if name == self.features:
                 self.seen["features"] = pooled
@@ -124,6 +138,8 @@ class _Recorder:
 
     def _tokens(self, output: torch.Tensor) -> torch.Tensor | None:
         """Return which positions of a sequence are not padding, if the batch says."""
+        if self.other_mask and output.ndim == 3 and self.strict:
+            raise ValueError(f"The average of a sequence {_PADDED.format(self.other_mask)}.")
         if self.mask is None or output.ndim != 3:
             return None
         if output.shape[:2] != self.mask.shape:
@@ -141,6 +157,8 @@ class _Recorder:
                 fault = "never ran, or was called as .forward(x), which no hook sees"
             elif calls > 1:
                 fault = f"ran {calls} times in one pass, so its output is ambiguous"
+            elif name in self.padded:
+                fault = _PADDED.format(self.other_mask)
             elif ("features" if name == self.features else f"blocks/{name}") not in self.seen:
                 fault = "must return a tensor with a row for each input"
             else:
@@ -162,6 +180,8 @@ class _Recorder:
             if (value := fields.get(name, getattr(returned, name, None))) is not None:
                 returned, kind = value, kind if name == "logits" else "features"
                 break
+        if not kind and _is_scripted_classifier(self.model):
+            kind = "logits"
         if isinstance(returned, torch.Tensor):
             if kind == "features" and returned.ndim > 2:
                 mask = self._tokens(returned)
@@ -175,6 +195,14 @@ class _Recorder:
             f"The model must return one (inputs, classes) tensor, or an object with .logits, not "
             f"{got}. For an encoder's map, pass output='features'."
         )
+
+
+def _is_scripted_classifier(model: nn.Module) -> bool:
+    """TorchScript hides its operations from a trace, but its graph shows the last one."""
+    if not isinstance(model, torch.jit.ScriptModule):
+        return False
+    graph = model.inlined_graph  # its nodes live only as long as it does
+    return bool(next(graph.outputs()).node().kind() == "aten::linear")
 
 
 def _uncompiled(name: str) -> str:

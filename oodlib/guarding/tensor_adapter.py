@@ -144,7 +144,7 @@ def read_patterns(model: nn.Module, example: Inputs, options: Mapping[str, Any])
 def _inputs(model: nn.Module, loader: Any, labels: list[np.ndarray]) -> Iterator[Inputs]:
     """Yield the inputs of each batch, and append its labels to ``labels``."""
     for batch in _batches(in_order(loader)):
-        inputs, answers = unpack(batch, model)
+        inputs, answers = unpack(batch, model, strict=True)
         if answers is not None:
             values = answers.tolist() if hasattr(answers, "tolist") else answers
             labels.append(np.atleast_1d(np.array(values, object)))

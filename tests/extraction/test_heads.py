@@ -7,9 +7,7 @@ import torchvision
 from torch import nn
 from torch.nn.functional import linear, normalize
 
-from oodlib import Activations, detectors, extract
-
-pytestmark = pytest.mark.filterwarnings("error:The model")
+from oodlib import Activations, Guard, detectors, extract
 
 
 class Ending(nn.Module):
@@ -83,16 +81,28 @@ def test_the_logits_are_what_went_into_the_softmax(inputs):
 
 
 @pytest.mark.parametrize("end", [lambda p: p, torch.log])
-def test_probabilities_with_no_logits_behind_them_warn(end, inputs):
+def test_probabilities_with_no_logits_behind_them_serve_msp_but_not_energy(end, inputs):
     model = Ending(lambda m, f: end((m.head(f).softmax(1) + m.other(f).softmax(1)) / 2))
-    with pytest.warns(UserWarning, match="blind energy"):
-        found = extract(model, [inputs])
+    found = extract(model, [inputs])
     torch.testing.assert_close(end(found.logits.exp()), model(inputs))
+    torch.testing.assert_close(scores("msp", found).float(), -found.logits.amax(1))
+    with pytest.raises(ValueError, match="log-probabilities"):
+        scores("energy", found)
 
 
-def test_probabilities_passed_as_logits_warn(inputs):
-    with pytest.warns(UserWarning, match="probabilities as logits"):
-        scores("msp", Activations(logits=inputs.softmax(1)))
+@pytest.mark.parametrize("name", ["max_logit", "vim", "nnguide", "openmax", "excel", "fusion"])
+def test_a_detector_of_the_logits_level_refuses_log_probabilities(name, inputs):
+    found = Activations(features=inputs, logits=inputs.log_softmax(1), labels=inputs.argmax(1))
+    with pytest.raises(ValueError, match="log-probabilities"):
+        detectors.create(name).fit(found)
+
+
+@pytest.mark.parametrize("digits", [3, 7])
+def test_probabilities_passed_as_logits_stop_only_a_detector_of_logits(inputs, digits):
+    found = Activations(features=inputs, logits=inputs.softmax(1).round(decimals=digits))
+    with pytest.raises(ValueError, match="probabilities as logits"):
+        scores("msp", found)
+    detectors.create({"knn": {"k": 1}}).fit(found)
 
 
 @pytest.mark.parametrize(
@@ -113,12 +123,24 @@ def test_the_head_is_the_one_that_gives_the_output(end, inputs):
     torch.testing.assert_close((found.features.double() @ weight.T + bias).float(), model(inputs))
 
 
-def test_an_output_that_no_head_explains_warns_until_it_is_declared(inputs):
+def test_an_output_that_no_head_explains_is_refused_until_it_is_declared(inputs):
     model = Ending(lambda m, f: 0.3 * m.head(f) + 0.7 * m.other(f))
-    with pytest.warns(UserWarning, match="taken for logits"):
-        assert extract(model, [inputs]).features is None
+    with pytest.raises(ValueError, match="logits or features"):
+        extract(model, [inputs])
+    with pytest.raises(ValueError, match="logits or features"):
+        Guard.fit(model, [inputs], [torch.randn(200, 4)], detector="msp")
+    assert extract(model, [inputs], check=False).logits.equal(model(inputs))  # as a stored guard
     assert extract(model, [inputs], output="logits").logits.equal(model(inputs))
     assert extract(model, [inputs], output="features").features.equal(model(inputs))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("convert", [lambda m, _: torch.jit.script(m), torch.jit.trace])
+def test_torchscript_gives_logits_only_if_it_ends_in_a_linear_layer(convert, inputs):
+    model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
+    torch.testing.assert_close(extract(convert(model, inputs), [inputs]).logits, model(inputs))
+    with pytest.raises(ValueError, match="logits or features"):
+        extract(convert(model[:2], inputs), [inputs])
 
 
 def without_fc():

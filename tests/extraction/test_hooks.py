@@ -223,10 +223,24 @@ def test_energies_can_be_skipped(images):
     torch.testing.assert_close(some, {name: every[name] for name in some})
 
 
-def test_a_mask_under_another_name_is_not_passed_over_in_silence():
-    batch = {"input": torch.rand(3, 4), "mask": torch.ones(3, 4)}
-    with pytest.warns(UserWarning, match="'mask' keeps no padding out"):
-        extract(nn.Linear(4, 2), [batch])
+class Masked(Tokens):
+    def forward(self, input_ids, mask):
+        return {"logits": (self.table(input_ids) * mask[..., None]).sum(1)}
+
+
+def test_a_mask_under_another_name_lets_no_padding_into_an_average(monkeypatch):
+    model, ids = Masked(), torch.tensor([[1, 2, 0], [3, 0, 0]])
+    batch = {"input_ids": ids, "mask": ids > 0}
+    with pytest.raises(ValueError, match="does not take the batch's 'mask'"):
+        extract(Tokens(), batch)
+    with pytest.raises(ValueError, match="Add an attention_mask"):
+        extract(model, batch, blocks=["table"], output="logits")
+    found = extract(model, batch | {"attention_mask": ids > 0}, blocks=["table"], output="logits")
+    torch.testing.assert_close(found.blocks["table"][1], model.table.weight[3])
+    monkeypatch.setattr("oodlib.extraction.blocks.find", lambda _: ["table"])
+    with pytest.warns(UserWarning, match="left out: 'table' may hold padding"):
+        bare = extract(model, batch, output="logits")
+    assert not bare.blocks and bare.logits.equal(found.logits)
 
 
 def test_data_parallel_on_several_gpus_is_read_as_its_module(images):
