@@ -63,7 +63,7 @@ def check_all(folder: Path, names: Iterable[str], job: str, force: bool = False)
         if path.is_dir() or path.parent.is_file():  # which no force would get past
             raise FileExistsError(f"A folder or a file is in the way of {path}.")
     taken = set() if force else {name for name in paths if os.path.lexists(paths[name])}
-    if refused := sorted(str(paths[name]) for name in taken - _untouched(folder, taken, job)):
+    if refused := sorted(str(paths[name]) for name in taken - untouched(folder, taken, job)):
         more = f" and {len(refused) - 5} more" if len(refused) > 5 else ""
         raise FileExistsError(
             "Refusing to replace what has changed since oodlib wrote it, or was made from "
@@ -110,7 +110,7 @@ def replacing(folder: Path, job: str, force: bool = False) -> Iterator[Path]:
             add_receipts(folder, job, new)
             staged.rename(folder / _WAITING)
         _move_in(folder)
-        for name in _untouched(folder, written(folder, job) - new.keys(), job):
+        for name in untouched(folder, written(folder, job) - new.keys(), job):
             (folder / name).unlink()
         kept = {line for line in _receipts(folder) if not line.startswith(_mark(job))}
         kept |= {_receipt(job, *file) for file in new.items()}
@@ -180,7 +180,7 @@ def _receipts(folder: Path) -> set[str]:
     return set(path.read_text("latin-1").splitlines()) if path.is_file() else set()
 
 
-def _untouched(folder: Path, names: Iterable[str], job: str) -> set[str]:
+def untouched(folder: Path, names: Iterable[str], job: str) -> set[str]:
     """Return those of the names whose files are as the job wrote them."""
     receipts, present = _receipts(folder), [name for name in names if (folder / name).is_file()]
     digests = {name: checksum((folder / name).read_bytes()) for name in present}

@@ -42,16 +42,18 @@ class Run:
     parameter ``output_dir``, by default ``runs/notebook/<name>``. ``force`` lets them replace
     files there that no earlier run of the study wrote.
 
+    A kernel's first run fixes which names are parameters, so restart the kernel after adding one.
+
     It also keeps the scores of each ``Scoreboard`` that made a table, or that the namespace holds.
     """
 
     def __init__(self, study: str, namespace: Mapping[str, Any], force: bool = False) -> None:
         self.study = study
-        self.parameters, first = _parameters(study, namespace)
+        self.parameters = _parameters(study, namespace)
         self._chosen, self._force = self.parameters.pop("output_dir", None), force
         self.folder = project.run_folder(self._chosen, "notebook", study)
         results.check_replaceable(self.folder, study, force=force)
-        check_values({name: value for name, value in self.parameters.items() if name in first})
+        check_values(self.parameters)
         self._tables: dict[str, pd.DataFrame] = {}
         self._declared: dict[str, dict[str, Any]] = {}
         self._claims: dict[str, dict[str, Any]] = {}
@@ -169,8 +171,6 @@ class Run:
 
     def finish(self) -> None:
         """Write the tables, scores and ``run.json``. An earlier run stays until all are ready."""
-        made = self._namespace.keys() - {*self.parameters, "output_dir"}
-        _memory(self.study, self._namespace)["made"] = made
         with results.replacing(self.folder, self.study, self._force) as staged:
             for name, table in self._tables.items():
                 write_table(staged / f"{name}.csv", table)
@@ -230,27 +230,17 @@ class Run:
         }
 
 
-def _parameters(study: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """Return the plain values with lower-case names, and the names at the kernel's first run.
-
-    When a notebook is run again in one kernel, the variables that its cells made are left out.
-    """
-    plain = {}
-    for name, value in namespace.items():
-        if name[0].islower():
-            with suppress(TypeError, ValueError):
-                plain[name] = json.loads(json.dumps(value, default=_for_json))
-    memory = _memory(study, namespace)
-    first = memory.setdefault("first", set(plain))
-    made = memory.get("made", plain.keys() - first)
-    return {name: value for name, value in plain.items() if name not in made}, first
-
-
-def _memory(study: str, namespace: Mapping[str, Any]) -> dict[str, set[str]]:
-    """A notebook's globals remember the study's earlier runs. Any other mapping is left alone."""
+def _parameters(study: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the plain values with lower-case names."""
+    names = list(namespace)
     if isinstance(namespace, dict) and "__builtins__" in namespace:
-        return namespace.setdefault(f"_names_of_{study}", {})
-    return {}
+        names = namespace.setdefault(f"_names_of_{study}", names)  # not those that cells make later
+    plain = {}
+    for name in names:
+        if name[0].islower():
+            with suppress(KeyError, TypeError, ValueError):
+                plain[name] = json.loads(json.dumps(namespace[name], default=_for_json))
+    return plain
 
 
 def _for_json(value: object) -> str | list[int]:

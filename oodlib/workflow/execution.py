@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ SCORED = ("fusion", "pairs", "toys", "layers", "irreducible", "cures", "discrepa
 SCORE_BYTES = 25_000_000
 #: The notebook of a run that failed. The next run that finishes removes it.
 FAILED = "failed.ipynb"
+#: The job in the receipt of a text twin that agreed with its notebook.
+TWIN = "twin"
 
 
 def run(
@@ -88,18 +91,27 @@ def prepare(
 
 
 def _check_twin(notebook: Path) -> None:
-    """Refuse a notebook whose text twin has been given other code since it was saved."""
-    twin = notebook.with_suffix(".py")
-    if not twin.exists() or twin.stat().st_mtime < notebook.stat().st_mtime:
+    """Refuse a notebook whose text twin has other code, unless only the notebook has been edited.
+
+    Not every editor keeps the two in step, and times cannot show which was edited. A twin is
+    known to be unedited if it has a receipt, which it gets whenever it agrees with its notebook.
+    """
+    if not (twin := notebook.with_suffix(".py")).exists():
         return
     ours, theirs = (
         [cell.source.strip() for cell in jupytext.read(path).cells if cell.cell_type == "code"]
         for path in (notebook, twin)
     )
-    if ours != theirs:
+    newer = twin.stat().st_mtime > notebook.stat().st_mtime
+    if ours == theirs:
+        with suppress(OSError):  # the notebooks may be read-only
+            digest = writing.checksum(twin.read_bytes())
+            writing.add_receipts(twin.parent, TWIN, {twin.name: digest})
+    elif newer or not writing.untouched(twin.parent, [twin.name], TWIN):
         raise ValueError(
-            f"{twin.name} has changes that {notebook.name} lacks, and it is the notebook that "
-            f"runs. Take them over with: jupytext --sync {shlex.quote(str(twin))}"
+            f"{twin.name} and {notebook.name} have different code, and it is the notebook that "
+            f"runs. Bring your edits into one, and save it last. Then copy it over the other "
+            f"with: jupytext --sync {shlex.quote(str(twin))}"
         )
 
 

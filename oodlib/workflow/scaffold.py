@@ -10,7 +10,7 @@ import jupytext
 import nbformat
 
 from oodlib._utils import project, writing
-from oodlib.workflow import edition, parameters
+from oodlib.workflow import edition, execution, parameters
 
 _PARTS = ("notebooks", "book")
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -27,6 +27,7 @@ def lay_out(folder: Path, student: bool = False) -> None:
             shutil.copytree(project.installed() / part, new / part, ignore=ignored)
         if student:
             edition.remove_answers(new / "book", new / "notebooks")
+        writing.add_receipts(labs := new / "notebooks", execution.TWIN, writing.checksums(labs))
         for part in _PARTS:
             (new / part).rename(folder / part)
 
@@ -57,9 +58,11 @@ def add_study(name: str) -> list[Path]:
         raise ValueError(f"notebooks/{name}.py would hide the module {name}. Choose another name.")
     profiles = root / "notebooks" / "profiles.yml"
     for path, text in (files | {profiles: _with_entry(profiles, name)}).items():
-        with writing.scratch(path) as new:
+        with writing.atomic(path) as new:
             new.write_text(text, "utf-8")
-            new.replace(path)
+    writing.add_receipts(
+        profiles.parent, execution.TWIN, {f"{name}.py": writing.checksum(twin.encode())}
+    )
     return [*files, profiles]
 
 

@@ -76,9 +76,8 @@ def test_a_second_run_all_records_only_the_parameters(tmp_path):
 
     kernel = {"Run": Run}
     assert run_all("rate = 1", end="") == {"rate": 1}
-    assert run_all("rate = 2") == {"rate": 2}
-    for _ in range(2):
-        assert run_all("rate = 2\nadded = 5") == {"rate": 2, "added": 5}
+    assert run_all("rate = 2", end="run.finish()\nanswer = 4") == {"rate": 2}
+    assert run_all("rate = 3") == {"rate": 3}
 
 
 def test_a_path_and_a_range_are_parameters_too(tmp_path, monkeypatch):

@@ -108,8 +108,17 @@ def test_an_edit_to_the_twin_is_never_passed_over(home, oodlib, no_kernel, old, 
     twin.write_text(twin.read_text().replace(old, new))
     refused = oodlib("run", "demo")
     assert refused.exit_code == 1 and "jupytext --sync" in refused.output
-    os.utime(twin, (0, 0))  # now it is the notebook that has been edited
+    os.utime(twin, (0, 0))  # as if the notebook had been saved since
+    assert "jupytext --sync" in oodlib("run", "demo").output
+
+
+def test_a_notebook_may_be_edited_without_its_twin(home, oodlib, no_kernel):
+    notebook, twin = home / "notebooks" / "demo.ipynb", home / "notebooks" / "demo.py"
+    jupytext.write(jupytext.read(notebook), twin, fmt="py:percent")
     assert oodlib("run", "demo").exit_code == 0
+    notebook.write_text(notebook.read_text().replace("rate = 0.5", "rate = 0.25"))
+    assert oodlib("run", "demo").exit_code == 0
+    assert Results("runs/quick/demo").parameters["rate"] == 0.25
 
 
 @pytest.mark.parametrize(

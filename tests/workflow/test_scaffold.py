@@ -13,7 +13,7 @@ import oodlib
 from oodlib import cli
 from oodlib._utils import project
 from oodlib.book import report
-from oodlib.workflow import parameters, scaffold
+from oodlib.workflow import execution, parameters, scaffold
 
 
 def test_a_wheel_lays_out_a_whole_project(tmp_path, monkeypatch):
@@ -72,6 +72,8 @@ def test_a_new_study_has_a_twin_and_an_entry_and_changes_no_other(home, text):
     assert after == {"standard": {}} | before
     first, second = ([c.source for c in jupytext.read(path).cells] for path in (notebook, twin))
     assert first == second
+    notebook.write_text(notebook.read_text().replace("epochs = 6", "epochs = 7"))
+    execution.prepare("on", "quick", {}, None, False)  # the twin is known to be unedited
 
 
 @pytest.mark.parametrize(
