@@ -45,12 +45,7 @@ class Results:
         self.folder = Path(folder)
         path = writing.current(self.folder, "run.json")
         if not path.exists():
-            inside = (
-                f" It holds runs: {self.folder}/*" if any(path.parent.glob("*/run.json")) else ""
-            )
-            raise FileNotFoundError(
-                f"{self.folder} is not a finished run: it has no run.json.{inside}"
-            )
+            raise FileNotFoundError(f"{self.folder} is not a finished run: it has no run.json.")
         try:
             self.record: dict[str, Any] = json.loads(path.read_bytes())
             newer = self.record["format_version"] > FORMAT_VERSION
@@ -135,27 +130,12 @@ class Results:
         return [{"table": table or file.tables[n][0], **file.entries[n]} for n in numbers]
 
     def _find(self, table: str | None, labels: Mapping[str, Any]) -> pd.DataFrame:
-        """Return the entries that fit, or name the first label that leaves none."""
-        file = self.score_file
-        if len(found := file.find(table, labels)):
+        if len(found := self.score_file.find(table, labels)):
             return found
-        try:
-            if table is not None:
-                names = dict.fromkeys(name for names in file.tables for name in names)
-                check_name("table with scores", table, names)
-            given: dict[str, Any] = {}
-            for name, value in labels.items():
-                left = file.find(table, given)
-                check_name("label", name, left)
-                given[name] = value
-                if file.find(table, given).empty:
-                    check_name(name, str(value), left[name].unique())
-        except ValueError as error:
-            note = self.record["scores_note"]
-            raise ValueError(
-                f"{self.folder} has no scores for {dict(labels)}. {error} {note}".strip()
-            ) from None
-        raise ValueError(f"{self.folder} has no scores for {dict(labels)}.")
+        raise ValueError(
+            f"{self.folder} has no scores for {dict(labels)} in {table or 'any table'}. scored() "
+            f"lists those that it has. {self.record['scores_note']}".strip()
+        )
 
     @cached_property
     def score_file(self) -> Reader:

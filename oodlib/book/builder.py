@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr
 from pathlib import Path
 from unittest.mock import patch
@@ -31,21 +31,6 @@ settings.
 {{download}}`Download this lab <../notebooks/{study}.ipynb>` to change it and to do its exercises. \
 With [the environment](../manual/rerun.md) active, open it with `jupyter lab {study}.ipynb`, from \
 any folder.
-"""
-_MORE_STUDIES = """
-## More studies
-
-{links}
-
-```{{code-cell}} python
-:tags: [remove-input]
-from IPython.display import display
-from oodlib.book import report
-
-runs = {{study: report.load(study) for study in {studies}}}
-judged = {{study: study for study in runs if "claims" in runs[study].record["tables"]}}
-display(report.banner(*runs.values()), *([report.verdicts(judged)] if judged else []))
-```
 """
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -119,7 +104,7 @@ def _gather(source: Path, labs: Mapping[str, Path]) -> None:
         nbformat.write(page, source / "labs" / clean.name)
         shutil.copyfile(clean, source / "notebooks" / clean.name)
     studies = [study for study in labs if (source / f"chapters/{study}.md").exists()]
-    toc, front = ((source / name).read_text("utf-8") for name in ("_toc.yml", "index.md"))
+    toc = (source / "_toc.yml").read_text("utf-8")
     if unlisted := [s for s in studies if s not in re.findall(r"chapters/([\w-]+)", toc)]:
         contents, chapters = yaml.safe_load(toc), []
         for study in unlisted:
@@ -128,11 +113,6 @@ def _gather(source: Path, labs: Mapping[str, Path]) -> None:
             chapters.append({"file": f"chapters/{study}", "sections": sections})
         contents["parts"].append({"caption": "More studies", "chapters": chapters})
         (source / "_toc.yml").write_text(yaml.safe_dump(contents))
-    unlinked = [study for study in studies if f"chapters/{study}.md" not in front]
-    if unlinked and "```{cards}\n```" not in front:  # which shows every chapter
-        links = "\n".join(f"- {{doc}}`chapters/{study}`" for study in unlinked)
-        more = _MORE_STUDIES.format(links=links, studies=unlinked)
-        (source / "index.md").write_text(front + more, "utf-8")
 
 
 def _render(source: Path, shown: list[Path]) -> Path:
@@ -154,11 +134,9 @@ def _run_labs(folders: Mapping[str, Path], force: bool = False) -> None:
     """Run each study into its folder, one on each core. A failure cancels those that wait."""
     console, workers = sys.stderr, joblib.cpu_count()
 
-    def run(study: str) -> None:
-        try:
-            execution.run(study, parameters.DEFAULT_PROFILE, {}, folders[study], force)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise RuntimeError(f"The {study} lab did not finish. {error}") from error
+    def run(study: str) -> str:
+        execution.run(study, parameters.DEFAULT_PROFILE, {}, folders[study], force)
+        return study
 
     if folders:
         print(f"Running the labs, {min(workers, len(folders))} at a time", file=console)
@@ -166,13 +144,8 @@ def _run_labs(folders: Mapping[str, Path], force: bool = False) -> None:
     # Their progress bars would overwrite each other, and stay in the executed notebooks.
     quietly = redirect_stderr(io.StringIO())
     with patch.dict(os.environ, _ONE_THREAD), quietly, ThreadPoolExecutor(workers) as pool:
-        running = {pool.submit(run, study): study for study in folders}
-        try:
-            for count, finished in enumerate(as_completed(running), 1):
-                finished.result()
-                print(f"  {count}/{len(folders)} {running[finished]}", file=console)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for count, study in enumerate(pool.map(run, folders), 1):
+            print(f"  {count}/{len(folders)} {study}", file=console)
 
 
 def _unlink(download: Path) -> None:

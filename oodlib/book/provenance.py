@@ -19,7 +19,6 @@ from sphinx.util import logging
 
 from oodlib._utils import project, writing
 from oodlib.book import report
-from oodlib.experiment.validation import is_choice
 from oodlib.results import Results
 from oodlib.workflow import parameters
 
@@ -53,22 +52,13 @@ def raw(markup: str) -> nodes.raw:
 
 def command(run: Results) -> str:
     """Return the command that repeats a run: its profile, and each value that differs from it."""
-    study, profile = run.record["study"], parameters.nearest_profile(run.record["profile"])
+    study = run.record["study"]
+    profile, changes = parameters.to_repeat(study, run.record["profile"], run.parameters)
     words = ["oodlib", "run", study, "--profile", profile]
-    for name, usual in (
-        parameters.defaults(study) | parameters.resolve(study, profile, {})
-    ).items():
-        if (value := run.parameters.get(name, usual)) != usual:
-            if isinstance(value, dict) and isinstance(usual, dict) and value:
-                value = _without_the_rest(value, usual)
+    for layer in reversed(changes.maps):
+        for name, value in layer.items():
             words += ["-p", name, json.dumps(value, ensure_ascii=False)]
     return shlex.join(words)
-
-
-def _without_the_rest(value: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
-    """On the command line, a mapping keeps the profile's other entries unless it sets them null."""
-    whole = value.get("default") is not None or is_choice(usual)
-    return value if whole else dict.fromkeys(usual) | value
 
 
 def cost(run: Results) -> str:

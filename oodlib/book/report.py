@@ -33,10 +33,7 @@ def is_published(run: Results) -> bool:
 
 
 def replaces_published(run: Results) -> bool:
-    """Say whether this is a user's run of a study that also has a published one.
-
-    :meta private:
-    """
+    """Say whether this is a user's run of a study that also has a published one."""
     return not is_published(run) and (project.published() / run.record["study"]).exists()
 
 
@@ -87,37 +84,28 @@ def table(frame: pd.DataFrame, index: bool = False) -> HTML:
     return HTML(f'<div class="oodlib-table">{markup}</div>')
 
 
-def banner(*runs: Results) -> HTML:
+def banner(run: Results) -> HTML:
     """Say which run a page shows, and warn if it is not the one that the prose was written for."""
-    lines = []
-    own = [run for run in runs if not is_published(run)]
-    if rivals := [run for run in own if replaces_published(run)]:
-        studies = listing(run.record["study"] for run in rivals)
+    record, own, lines = run.record, not is_published(run), []
+    if replaces_published(run):
         lines.append(
-            f"You are reading your own run of {studies}. The numbers, figures and verdicts are "
-            "yours, but the prose was written for the published run and may not fit them."
+            f"You are reading your own run of {record['study']}. The numbers, figures and verdicts "
+            "are yours, but the prose was written for the published run and may not fit them."
         )
-    shown: dict[str, list[str]] = {}
-    for run in runs:
-        record = run.record
-        changed = f", with {listing(record['changed'])} changed" if record["changed"] else ""
-        whose = "Your" if run in own else "The published"
-        what = f"{whose} run at the {record['profile']} profile{changed}"
-        commit = f", commit {record['git_commit'][:7]}" if record["git_commit"] else ""
-        detail = f" ({record['finished'][:10]}{commit})" if len(runs) == 1 else ""
-        shown.setdefault(what, []).append(record["study"] + detail)
-    lines += [f"{what}: {listing(studies)}." for what, studies in shown.items()]
-    if earlier := [run.record["study"] for run in runs if leaves_out_seeds(run)]:
+    changed = f", with {listing(record['changed'])} changed" if record["changed"] else ""
+    commit = f", commit {record['git_commit'][:7]}" if record["git_commit"] else ""
+    lines.append(
+        f"{'Your' if own else 'The published'} run at the {record['profile']} profile{changed} "
+        f"({record['finished'][:10]}{commit})."
+    )
+    if leaves_out_seeds(run):
         lines.append(
-            f"In {listing(earlier)}, intervals cover the test images but not the training seeds, "
-            "and verdicts judge a sign alone: that is protocol 1."
+            "Its intervals cover the test images but not the training seeds, and its verdicts "
+            "judge a sign alone: that is protocol 1."
         )
-    for record in (run.record for run in runs if run in own or run.record["model"]):
-        if model := record["model"]:
-            lines.append(
-                f"In {record['study']}, the network is {model['name']} ({model['digest']})."
-            )
-        lines += [note for note in record["notes"] if note not in lines]
+    if model := record["model"]:
+        lines.append(f"In it, the network is {model['name']} ({model['digest']}).")
+    lines += record["notes"] if own or model else []
     body = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
     return HTML(f'<div class="oodlib-banner{" own" if own else ""}">{body}</div>')
 
@@ -142,18 +130,12 @@ def claims(run: Results) -> HTML:
     return HTML("".join(cards))
 
 
-def verdicts(chapters: Mapping[str, str], ours: bool | None = None) -> HTML:
-    """Show every study's verdicts in one table. ``chapters`` maps a study to its heading.
-
-    ``ours`` keeps only our own predictions if it is true, and only the other claims if it is false.
-    """
+def verdicts(chapters: Mapping[str, str]) -> HTML:
+    """Show every study's verdicts in one table. ``chapters`` maps a study to its heading."""
     heads = ["Claim", "Published", "Our figure, in points", "Verdict"]
     groups = [f"<thead><tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr></thead>"]
     for study, heading in chapters.items():
         found = _claims.read(run := load(study))
-        found = found if ours is None else found[(found["source"] == _claims.OURS) == ours]
-        if found.empty:
-            continue
         title = f'<a href="chapters/{study}.html">{heading}</a>'
         title += " <small>(protocol 1)</small>" if leaves_out_seeds(run) else ""
         title += " <small>(your run)</small>" if replaces_published(run) else ""
@@ -180,18 +162,12 @@ def _verdict_row(row: Mapping[Any, Any]) -> str:
 
 
 def leaves_out_seeds(run: Results) -> bool:
-    """Say whether a run has several seeds, but intervals that ignore them.
-
-    :meta private:
-    """
+    """Say whether a run has several seeds, but intervals that ignore them."""
     return run.record["protocol"] == 1 and len(run.record["seeds"] or ()) > 1
 
 
 def figure(row: Mapping[Any, Any]) -> str:
-    """Show a claim's figure, with its interval and the published one.
-
-    :meta private:
-    """
+    """Show a claim's figure, with its interval and the published one."""
     text: str = interval(row, "value")
     if pd.notna(row["seeds_vary"]) and not row["seeds_vary"]:
         text += ", not counting the luck of training"
@@ -201,9 +177,6 @@ def figure(row: Mapping[Any, Any]) -> str:
 
 
 def verdict(words: str) -> str:
-    """Show a verdict as a badge.
-
-    :meta private:
-    """
+    """Show a verdict as a badge."""
     name = html.escape(words)
     return f'<span class="oodlib-verdict {name.replace(" ", "-")}">{name}</span>'

@@ -56,45 +56,6 @@ def discriminator(known: Activations, unknown: Activations, kind: str = "linear"
     return score
 
 
-def cross_fit(
-    test: tuple[Activations, Activations],
-    spare: tuple[Activations, Activations],
-    kind: str = "linear",
-    limit: int | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Score each test image with a :func:`discriminator` that has not seen it. This is an oracle.
-
-    The test images are dealt into folds. Each fold is scored by a discriminator fitted on the other
-    folds and on the ``spare`` images. The result is cached.
-
-    Args:
-        test: The ID images and the OOD images to score.
-        spare: More ID images and OOD images, which are only fitted on.
-        kind: As for :func:`discriminator`.
-        limit: The most images of each side to fit on.
-
-    Returns:
-        The scores of the ID images, and those of the OOD images.
-    """
-    parts = [Activations(features=part.features, ids=part.ids) for part in (*test, *spare)]
-    sides = [Activations.concatenate(parts[side::2]) for side in (0, 1)]
-
-    def compute() -> cache.Tensors:
-        scores = [torch.empty(len(part), dtype=torch.float64) for part in test]
-        for fold in range(FOLDS):
-            held = [slice(fold, len(part), FOLDS) for part in test]
-            kept = [np.delete(np.arange(len(s)), h) for s, h in zip(sides, held, strict=True)]
-            score = discriminator(sides[0][kept[0][:limit]], sides[1][kept[1][:limit]], kind)
-            for side, rows, found in zip(sides, held, scores, strict=True):
-                if len(found[rows]):
-                    found[rows] = torch.from_numpy(score(side[rows])).double()
-        return dict(zip(("id", "ood"), scores, strict=True))
-
-    key = fingerprint((cross_fit, [part.rows() for part in parts], kind, limit))
-    stored = cache.tensors("oracles", key, compute)
-    return stored["id"], stored["ood"]
-
-
 def capacity(test: Sequence[Sized], spare: Sequence[Sized]) -> int:
     """Return how many images of each side :func:`oracle` can fit on."""
     sides = [(len(one), len(other)) for one, other in zip(test, spare, strict=True)]
@@ -108,20 +69,37 @@ def oracle(
     kind: str = "linear",
     limit: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Do as :func:`cross_fit` does, but fit once, on the ``spare`` images alone, if they suffice.
+    """Score each test image with a :func:`discriminator` that has not seen it, and cache that.
 
-    They do if each side has ``limit`` of them, or as many as it has test images.
+    It is fitted once, on the ``spare`` images, if each side has ``limit`` of them or as many as it
+    has test images. Otherwise the test images are dealt into folds, and each fold is scored by one
+    that is fitted on the other folds and on the ``spare`` images.
+
+    Args:
+        test: The ID images and the OOD images to score. Their scores are returned in that order.
+        spare: More ID images and OOD images, which are only fitted on.
+        kind: As for :func:`discriminator`.
+        limit: The most images of each side to fit on.
     """
-    sides = zip(test, spare, strict=True)
-    if any(len(other) < len(one[:limit]) for one, other in sides):
-        return cross_fit(test, spare, kind, limit)
-    known, unknown = (side[:limit] for side in spare)
+    parts = [Activations(features=part.features, ids=part.ids) for part in (*test, *spare)]
 
-    def compute() -> cache.Tensors:
-        score = discriminator(known, unknown, kind)
-        scores = (torch.from_numpy(score(side)).double() for side in test)
-        return dict(zip(("id", "ood"), scores, strict=True))
+    def once() -> cache.Tensors:
+        score = discriminator(spare[0][:limit], spare[1][:limit], kind)
+        return {str(side): torch.from_numpy(score(test[side])).double() for side in (0, 1)}
 
-    rows = [(part.features, part.ids) for part in (*test, known, unknown)]
-    stored = cache.tensors("oracles", fingerprint((oracle, rows, kind)), compute)
-    return stored["id"], stored["ood"]
+    def by_fold() -> cache.Tensors:
+        sides = [Activations.concatenate(parts[side::2]) for side in (0, 1)]
+        scores = [torch.empty(len(part), dtype=torch.float64) for part in test]
+        for fold in range(FOLDS):
+            held = [slice(fold, len(part), FOLDS) for part in test]
+            kept = [np.delete(np.arange(len(s)), h) for s, h in zip(sides, held, strict=True)]
+            score = discriminator(sides[0][kept[0][:limit]], sides[1][kept[1][:limit]], kind)
+            for side, rows, found in zip(sides, held, scores, strict=True):
+                if len(found[rows]):
+                    found[rows] = torch.from_numpy(score(side[rows])).double()
+        return {"0": scores[0], "1": scores[1]}
+
+    few = any(len(other) < len(one[:limit]) for one, other in zip(test, spare, strict=True))
+    key = fingerprint((oracle, [part.rows() for part in parts], kind, limit))
+    stored = cache.tensors("oracles", key, by_fold if few else once)
+    return stored["0"], stored["1"]

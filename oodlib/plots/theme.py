@@ -20,42 +20,9 @@ _COLOURS = dict(zip(_NAMES, (*PALETTE, BLACK, GREY), strict=True))
 #: What ``detectors.label`` gives: any module, a name, and any settings.
 _LABEL = re.compile(r"(?:([a-zA-Z_][\w.]*):)?([a-zA-Z_]\w*)(?:\((\w+=.*)\))?")
 
-#: Title, colour and marker. Warm colours read logits, cool ones read features.
-LOOKS: dict[str, tuple[str, str, str]] = {
-    "fusion": ("Fusion", BLACK, "*"),
-    "msp": ("MSP", RED, "o"),
-    "max_logit": ("MaxLogit", WINE, "^"),
-    "energy": ("Energy", WINE, "s"),
-    "entropy": ("Entropy", RED, "v"),
-    "gen": ("GEN", RED, "P"),
-    "odin": ("ODIN", ORANGE, "D"),
-    "odin_no_noise": ("ODIN, no noise", ORANGE, "d"),
-    "excel": ("ExCeL", ORANGE, "^"),
-    "rankood_score": ("RankOOD score", ORANGE, "X"),
-    "react": ("ReAct", PINK, "o"),
-    "ash": ("ASH-S", PINK, "s"),
-    "scale": ("SCALE", PINK, "^"),
-    "mahalanobis": ("Mahalanobis", BLUE, "s"),
-    "mahalanobis_pp": ("Mahalanobis++", INDIGO, "P"),
-    "relative_mahalanobis": ("Relative Mahalanobis", BLUE, "v"),
-    "vim": ("ViM", INDIGO, "D"),
-    "hybrid_add": ("Hybrid-Add", PINK, "D"),
-    "layer_energy": ("Per-layer energy", WINE, "X"),
-    "layer_mahalanobis": ("Per-layer Mahalanobis", BLUE, "X"),
-    "knn": ("KNN", GREEN, "^"),
-    "nearest_neighbour": ("Nearest neighbour", GREEN, "*"),
-    "pod": ("POD", SKY, "o"),
-    "temperature_scaling": ("Temperature scaling", RED, "d"),
-    "kl_matching": ("KL matching", RED, "X"),
-    "openmax": ("OpenMax", WINE, "p"),
-    "dice": ("DICE", PINK, "v"),
-    "gradnorm": ("GradNorm", PINK, "X"),
-    "she": ("SHE", SKY, "s"),
-    "fdbd": ("fDBD", SKY, "D"),
-    "nci": ("NCI", SKY, "^"),
-    "neco": ("NECO", INDIGO, "v"),
-    "nnguide": ("NNGuide", GREEN, "P"),
-}
+_labels = pd.read_csv(Path(__file__).with_name("labels.csv"), keep_default_na=False)
+#: Each method's title, colour and marker. Warm colours read logits, cool ones read features.
+LOOKS = {name: (text, _COLOURS[colour], marker) for name, text, colour, marker in _labels.values}
 #: The usual names of the data sets.
 SET_NAMES = {
     "cifar10": "CIFAR-10",
@@ -93,10 +60,6 @@ NETWORK_NAMES = {
     "vit_base_128px": "ViT-B, 128 px",
     "dinov2_small": "DINOv2-small",
 }
-# The studies' own methods are in labels.csv, so that they look the same on every page.
-_labels = pd.read_csv(Path(__file__).with_name("labels.csv"), keep_default_na=False)
-for _name, _title, _colour, _marker in _labels.to_numpy():
-    LOOKS[_name] = _title, _COLOURS[_colour], _marker
 
 
 def use_theme() -> None:

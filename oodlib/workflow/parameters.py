@@ -65,8 +65,6 @@ def parse_sweep(name: str, text: str, example: Any) -> list[Any]:
     values = parse(text, f"The sweep of {name}", [_example(name, example)])
     if not isinstance(values, list) or not values:
         raise ValueError(f'The sweep of {name} needs a list, as in "[a, b]", not {text!r}.')
-    if twice := [value for i, value in enumerate(values) if value in values[:i]]:
-        raise ValueError(f"The sweep of {name} has {twice[0]!r} twice.")
     return values
 
 
@@ -163,9 +161,18 @@ def profiles(examples: Mapping[str, Any] | None = None) -> dict[str, Any]:
     return {DEFAULT_PROFILE: {}} | read_file(path, examples)
 
 
-def nearest_profile(name: str) -> str:
-    """Return the profile that a run's values are changes to. A run in Jupyter has the default."""
-    return name if name in profiles() else DEFAULT_PROFILE
+def to_repeat(
+    study: str, profile: str, values: Mapping[str, Any]
+) -> tuple[str, ChainMap[str, Any]]:
+    """Return the profile and the changes that give a run's values again.
+
+    A run in Jupyter has the default profile. A parameter that was added since follows the profile.
+    """
+    profile = profile if profile in profiles() else DEFAULT_PROFILE
+    usual = defaults(study) | resolve(study, profile, {})
+    changes = {name: value for name, value in values.items() if usual.get(name, value) != value}
+    emptied: dict[str, Any] = {name: {} for name in changes if isinstance(changes[name], dict)}
+    return profile, ChainMap(changes, emptied)
 
 
 def resolve(study: str, profile: str, changes: Mapping[str, Any]) -> dict[str, Any]:

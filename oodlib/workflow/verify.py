@@ -8,8 +8,6 @@ any: then all must be equal.
 
 import io
 import os
-import textwrap
-from collections import ChainMap, Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
 
 from oodlib._utils import project, writing
 from oodlib._utils.names import check_name
@@ -57,7 +54,10 @@ def verify(
     report = compare(published, rerun)
     write_table(text := io.StringIO(), report)
     writing.write(path, text.getvalue().encode(), job, force)
-    lines = [*_summary(report), "", *_remarks(published, rerun), _scope(folder, fresh, retrain)]
+    lines = [*_summary(report), *_remarks(published, rerun)]
+    if not (folder or retrain):
+        reused = "" if fresh else " and whatever the cache held"
+        lines.append(f"The published checkpoints{reused} were reused, and so are not checked.")
     statuses = set(report["status"])
     judged = bool(statuses - {"equal", "unequal", "extra"}) or statuses == {"equal"}
     if not judged:
@@ -84,17 +84,13 @@ def compare(published: Results, rerun: Results) -> pd.DataFrame:
 
 
 def _rerun(published: Results, output: Path, fresh: bool, retrain: bool, force: bool) -> Path:
-    """Run with the published values. A parameter that was added since follows the profile."""
     study = published.record["study"]
-    profile = parameters.nearest_profile(published.record["profile"])
-    usual = parameters.defaults(study) | parameters.resolve(study, profile, {})
     wanted = {**published.parameters, **({"retrain": True} if retrain else {})}
-    changes = {name: value for name, value in wanted.items() if usual.get(name, value) != value}
-    emptied: dict[str, Any] = {name: {} for name in changes if isinstance(changes[name], dict)}
+    profile, changes = parameters.to_repeat(study, published.record["profile"], wanted)
     with writing.exclusive(output, "verify"), writing.scratch(output / "cache") as empty:
         variables = _empty_cache(empty) if fresh or retrain else {}
         with patch.dict(os.environ, variables):
-            return execution.run(study, profile, ChainMap(changes, emptied), output, force)
+            return execution.run(study, profile, changes, output, force)
 
 
 def _empty_cache(folder: Path) -> dict[str, str]:
@@ -122,7 +118,9 @@ def _judge(name: str, published: Results, rerun: Results) -> Iterator[dict[str, 
             figures["verdict"] = None
     elif figures:
         keys = [s["keys"] for s in said if "keys" in s and {*s["keys"]} <= {*old} & {*new}]
-        labels = keys[0] if keys else _guess_keys(old, new, min(map(list(old).index, figures)))
+        # A number may be a measurement, so only the seed and the text before the figures are keys.
+        text = old.iloc[:, : min(map(list(old).index, figures))].select_dtypes(exclude="number")
+        labels = keys[0] if keys else [n for n in old if n in new and n in [*text, "seed"]]
     else:
         yield {"row": "the whole table", "status": "equal" if old.equals(new) else "unequal"}
         return
@@ -166,26 +164,6 @@ def _guess_intervals(table: pd.DataFrame) -> dict[str, list[str]]:
     return found
 
 
-def _guess_keys(old: pd.DataFrame, new: pd.DataFrame, first_figure: int) -> list[str]:
-    """Choose the columns that tell rows apart: the text before the figures, and the seed.
-
-    A number may be a label (of images, say) or a measurement, so other columns are added only as
-    they are needed. Those whose values the rerun shares go first.
-    """
-    shared = [name for name in old if name in new and name not in ("outcome", "verdict")]
-    leading = [name for name in old.columns[:first_figure] if not is_numeric_dtype(old[name])]
-    labels = [name for name in shared if name in leading or name == "seed"]
-    others = [n for n in shared if n in old.columns[:first_figure] or not is_numeric_dtype(old[n])]
-
-    def distinct(names: list[str]) -> int:
-        return sum(len(table[names].drop_duplicates()) for table in (old, new)) if names else 2
-
-    for name in sorted(others, key=lambda name: -old[name].isin(new[name]).mean()):
-        if name not in labels and distinct([*labels, name]) > distinct(labels):
-            labels.append(name)
-    return labels
-
-
 def _by_label(table: pd.DataFrame, labels: list[str]) -> dict[str, dict[str, Any]]:
     """Name each row by its labels. Rows that agree on them all are numbered in order."""
     rows: dict[str, dict[str, Any]] = {}
@@ -202,6 +180,7 @@ def _by_label(table: pd.DataFrame, labels: list[str]) -> dict[str, dict[str, Any
 
 def _summary(report: pd.DataFrame) -> Iterator[str]:
     tally = pd.crosstab(report["table"], report["status"]).rename_axis(index=None, columns=None)
+    tally = pd.concat([tally, tally.sum().to_frame("in all").T])
     yield tally.astype(str).replace("0", "").to_string() + "\n"
     failed = report[report["status"].isin(FAILURES)].to_dict("records")
     for row in sorted(failed, key=lambda row: row["table"] != "claims")[:_SHOWN]:
@@ -209,13 +188,8 @@ def _summary(report: pd.DataFrame) -> Iterator[str]:
         was = f": {row['published']}{interval}" if pd.notna(row["published"]) else ""
         now = f", now {row['rerun']}" if pd.notna(row["rerun"]) else ""
         yield f"{row['status']}: {row['table']} ({row['row']}){was}{now}"
-    if failed:
-        yield f"... and {len(failed) - _SHOWN:,} more\n" if len(failed) > _SHOWN else ""
-    n = Counter(report["status"])
-    yield f"Figures: {n['inside']:,} inside their published intervals, {n['outside']:,} outside."
-    yield f"Verdicts: {n['same']} the same, {n['changed']} changed."
-    yield f"On one side only: {n['missing']:,} missing from this run, {n['extra']:,} extra in it."
-    yield f"Not judged, for want of an interval: {n['equal']:,} equal, {n['unequal']:,} unequal."
+    if len(failed) > _SHOWN:
+        yield f"... and {len(failed) - _SHOWN:,} more"
 
 
 def _remarks(published: Results, rerun: Results) -> Iterator[str]:
@@ -233,25 +207,3 @@ def _remarks(published: Results, rerun: Results) -> Iterator[str]:
         yield f"The published run had other versions: {', '.join(others)}."
     if (processor := published.record["processor"]) != rerun.record["processor"]:
         yield f"The published run had another processor: {processor}."
-
-
-def _scope(folder: Path | None, fresh: bool, retrain: bool) -> str:
-    if folder:
-        text = f"Nothing was rerun: this compares {folder}."
-    elif retrain:
-        text = (
-            "Everything was computed again, training included. The interval of a single seed "
-            "leaves out the luck of training, so on another machine some figures will fall outside."
-        )
-    elif fresh:
-        text = (
-            "Everything was computed again, except the published checkpoints. --retrain checks "
-            "those too."
-        )
-    else:
-        text = (
-            "The published checkpoints were reused, and so were any networks, activations and "
-            "scores in the cache. This says nothing of the code that made those. --fresh and "
-            "--retrain do."
-        )
-    return textwrap.fill(text, 100)

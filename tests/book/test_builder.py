@@ -14,8 +14,7 @@ from oodlib.book import builder
 from oodlib.results import Results
 from oodlib.workflow import scaffold
 
-FRONT = "---\njupytext: {text_representation: {format_name: myst}}\n"
-FRONT += "kernelspec: {name: python3, display_name: Python 3}\n---\n# Front\n"
+FRONT = "# Front\n\n```{cards}\n```\n"
 PLAIN = ["manual/rerun", "one", "two"]  # Sphinx shares out no fewer than six pages
 
 
@@ -50,7 +49,7 @@ def test_a_new_study_runs_and_appears_and_the_build_prints_only_progress(home, c
     }
     navigation, _, article = front.read_text().partition("<article")
     assert 'href="chapters/my_study.html"' in navigation and "labs/my_study.html" in navigation
-    assert 'href="chapters/my_study.html"' in article and "beats MSP" in article
+    assert 'href="chapters/my_study.html"' in article and "does one detector beat" in article
     chapter = (front.parent / "chapters" / "my_study.html").read_text()
     assert "Your run at the quick profile" in chapter and "published run" not in chapter
     writing.check_all(front.parent, writing.checksums(front.parent), "book")
@@ -114,13 +113,3 @@ def test_labs_run_side_by_side_quietly_and_on_one_thread_each(monkeypatch, tmp_p
     assert dict(os.environ) == before
     printed = capsys.readouterr().err
     assert "2/2" in printed and "progress" not in printed
-
-
-def test_a_lab_that_fails_is_named(monkeypatch, tmp_path):
-    def run(study, profile, changes, output, force):
-        if study == "bad":
-            raise RuntimeError("Kernel died")
-
-    monkeypatch.setattr(builder.execution, "run", run)
-    with pytest.raises(RuntimeError, match=r"The bad lab .+ Kernel died"):
-        builder._run_labs(dict.fromkeys(["good", "bad", "other"], tmp_path))

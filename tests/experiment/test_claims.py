@@ -65,15 +65,6 @@ def test_a_card_shows_the_whole_record(run):
     assert "our own prediction" in second and "Conditions" not in second
 
 
-def test_our_predictions_are_listed_apart(run, monkeypatch):
-    run.claim("Theirs.", "", "", found(0.02), "", source="a2020")
-    run.claim("Mine.", "", "", found(0.02), "", source="ours")
-    monkeypatch.setenv("OODLIB_RESULTS", str(finished(run).folder))
-    for ours, expected in {None: [True, True], False: [True, False], True: [False, True]}.items():
-        table = report.verdicts({"demo": "Demo"}, ours).data
-        assert [words in table for words in ("Theirs.", "Mine.")] == expected
-
-
 def test_a_run_of_the_first_protocol_says_so(run):
     old = Results(Path(__file__).parents[1] / "fixtures" / "format1" / "results")
     assert "but not the training seeds" in report.banner(old).data

@@ -6,7 +6,7 @@ from sklearn.kernel_ridge import KernelRidge
 
 from oodlib import Activations, metrics
 from oodlib.experiment import nonlinear
-from oodlib.experiment.discriminators import capacity, cross_fit, discriminator, oracle
+from oodlib.experiment.discriminators import capacity, discriminator, oracle
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_only_the_kernel_sees_a_change_of_spread(draw):
 
 
 def test_cross_fitting_reaches_the_bayes_auroc(draw):
-    scores = cross_fit((draw(900), draw(800, shift=1)), (draw(5), draw(5, shift=1)))
+    scores = oracle((draw(900), draw(800, shift=1)), (draw(5), draw(5, shift=1)))
     assert [len(side) for side in scores] == [900, 800]
     assert metrics.auroc(*scores) == pytest.approx(norm.cdf(1 / 2**0.5), abs=0.035)
 
@@ -43,13 +43,13 @@ def test_cross_fitting_learns_nothing_from_noise_that_could_be_memorised(draw):
     test = tuple(Activations(features=draw(150, 400).features) for _ in range(2))
     spare = tuple(Activations(features=draw(5, 400).features) for _ in range(2))
     assert metrics.auroc(*map(discriminator(*test, "kernel"), test)) > 0.99
-    assert metrics.auroc(*cross_fit(test, spare, "kernel")) == pytest.approx(0.5, abs=0.1)
+    assert metrics.auroc(*oracle(test, spare, "kernel")) == pytest.approx(0.5, abs=0.1)
 
 
 def test_spare_images_are_used_unless_a_limit_cuts_them_off(draw):
     test = draw(30, 200), draw(30, 200, shift=3)
     spare = draw(300, 200), draw(300, 200, shift=3)
-    few, every = (metrics.auroc(*cross_fit(test, spare, "kernel", limit)) for limit in (4, None))
+    few, every = (metrics.auroc(*oracle(test, spare, "kernel", limit)) for limit in (4, None))
     assert few < 0.8 < 0.9 < every
 
 
@@ -83,7 +83,6 @@ def test_tuning_finds_the_setting_that_works_on_rows_left_out(draw, monkeypatch)
 
 def test_an_oracle_cross_fits_only_if_the_spare_images_are_too_few(draw):
     test, spare = (draw(30), draw(30, shift=1)), (draw(12), draw(40, shift=1))
-    assert torch.equal(oracle(test, spare, "tuned")[0], cross_fit(test, spare, "tuned")[0])
     once = discriminator(spare[0][:10], spare[1][:10], "tuned")
     np.testing.assert_allclose(oracle(test, spare, "tuned", 10)[1], once(test[1]))
     assert capacity(test, spare) == 12 + 20
@@ -97,7 +96,7 @@ def test_bad_input_is_refused(draw):
     with pytest.raises(ValueError, match="fitted on some"):
         discriminator(known, unknown, "kernel")(unknown[:1])
     with pytest.raises(ValueError, match="fitted on some"):
-        cross_fit((known, unknown), (known, draw(3)), "kernel")
+        oracle((known, unknown), (known, draw(3)), "kernel")
     with pytest.raises(ValueError, match="3 images a side"):
         discriminator(known, unknown[:2])
     with pytest.raises(ValueError, match="forest"):

@@ -75,7 +75,6 @@ def test_a_grid_runs_each_combination_and_can_be_run_again(home, oodlib, no_kern
         (["draw", "[2]"], "Did you mean 'draws'"),
         (["draws", "2"], "needs a list"),
         (["draws", "[]"], "needs a list"),
-        (["draws", "[2, 2]"], "has 2 twice"),
         (["draws", "[2]", "--sweep", "draws", "[3]"], "swept twice"),
         (["draws", "[2]", "-p", "draws", "3"], "both set with -p and swept"),
         (["draws", "[2, 9]"], "files that are not a run's"),
