@@ -97,7 +97,8 @@ def exposure_loss(model, batch):
 def one_batch():
     device, some = next(first.model.parameters()).device, data.train[:16]
     images, labels = some.images.to(device) / 255, some.labels.to(device)
-    return training.Batch(images, labels, setup.recipe_for(id_set), torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    return training.Batch(images, labels, setup.recipe_for(id_set), generator)
 
 
 library = training.OutlierExposure(outliers, ratio=0.5)
@@ -121,11 +122,12 @@ controls, exposed = fine_tuned(trials, training.CrossEntropy()), fine_tuned(tria
 
 # %% mystnb={"image": {"alt": "Histograms of MSP on ID and OOD images, for the control and for outlier exposure."}}
 msp = create("msp").fit(first.train).score  # it learns nothing, so it serves for every model
+bins = np.linspace(0, np.log(len(data.test.classes)), 40)  # from sure to evenly unsure
 for name, trial in {"Control": controls[0], "Outlier exposure": exposed[0]}.items():
     known, unknown = msp(trial.test), msp(trial.ood[ood_sets[0]])
     scores = pd.DataFrame({"ID": pd.Series(known), "OOD": pd.Series(unknown)})
     title = f"{name}: AUROC {metrics.auroc(known, unknown):.1%}"
-    scores.plot.hist(bins=40, alpha=0.6, figsize=(6, 2), title=title)
+    scores.plot.hist(bins=bins, alpha=0.6, figsize=(6, 2), title=title)
 
 # %% [markdown]
 # See whether the cure moves the OOD images to the right. Its price may lie elsewhere: a noisy or
@@ -190,8 +192,9 @@ plots.intervals(changes, "images", value="difference").set_xlabel("Accuracy gain
 others, scored, taught = load_ood(extra_set, data), {}, {}
 for name, relatives in extra_classes.items():
     for ood, labels in {name: [name], f"like {name}": relatives}.items():
-        scored[ood] = OODData(others.tuning.select(labels), others.test.select(labels)[:test_images])
-        run.used_images("OOD test", scored[ood].test)
+        test = others.test.select(labels)[:test_images]
+        scored[ood] = OODData(others.tuning.select(labels), test)
+        run.used_images("OOD test", test)
 scored |= ood_data
 pool = load(extra_set, "train", image_size)
 widened = [replace(t, model=cures.with_extra_class(t.model), ood_data=scored) for t in trials]
@@ -205,13 +208,15 @@ for name in extra_classes:
 extra = Scoreboard()
 for place, control in enumerate(controls):
     extra.record(replace(control, ood_data=scored), "Control", msp, relation="none")
-    for name, group in taught.items():
+    for name in taught:
+        trial, method = taught[name][place], f"Extra class: {name}"
         whose = {f"like {one}": "own" if one == name else "other" for one in extra_classes}
         for ood in scored:
             sees = "target" if ood in (name, extra_set) else "outliers"
             labels = {"sees": sees, "relation": whose.get(ood, "none")}
-            extra.record(group[place], f"Extra class: {name}", cures.extra_class_odds, [ood], **labels)
-run.table("extra_class_gains", extra.compare([(f"Extra class: {one}", "Control") for one in taught]))
+            extra.record(trial, method, cures.extra_class_odds, [ood], **labels)
+matches = [(f"Extra class: {name}", "Control") for name in taught]
+run.table("extra_class_gains", extra.compare(matches))
 plots.intervals(run.table("extra_class", extra.summary()), "ood", "detector");
 
 # %% [markdown]
@@ -229,8 +234,9 @@ def enter_members(trial, members, **labels):
     total = {test: cures.total_uncertainty(logits) for test, logits in members.items()}
     apart = {test: cures.disagreement(logits) for test, logits in members.items()}
     alone = {test: cures.total_uncertainty(test.logits[None]) for test in members}
-    for name, scores in {"One network": alone, "Total uncertainty": total, "Disagreement": apart}.items():
-        growth.record(trial, name, scores.get, **labels)
+    growth.record(trial, "One network", alone.get, **labels)
+    growth.record(trial, "Total uncertainty", total.get, **labels)
+    growth.record(trial, "Disagreement", apart.get, **labels)
     on_ood = np.mean([apart[test].mean() for test in trial.ood.values()])
     amounts.append(labels | {"on_id": float(apart[trial.test].mean()), "on_ood": on_ood})
 
@@ -332,7 +338,7 @@ def log_odds(trial, samples):
 # others. Only the auxiliary outliers need no knowledge of the target, so they join the main board.
 
 # %% mystnb={"image": {"alt": "Matrix of AUROC with a row for each outlier model and a column for each OOD set."}}
-sources = {name: parts.tuning for name, parts in ood_data.items()} | {"auxiliary outliers": outliers}
+sources = {ood: parts.tuning for ood, parts in ood_data.items()} | {"auxiliary outliers": outliers}
 direct, odds = Scoreboard(), {}
 for trial in trials:
     for source, samples in sources.items():

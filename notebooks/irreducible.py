@@ -119,7 +119,7 @@ def along(directions, images):
 # %% mystnb={"image": {"alt": "Scatter plot of ID and OOD images along the first two principal directions."}}
 plane = principal_directions(first.train, tuning)[:, :2]
 for name, side in {"ID": known, "OOD": unknown}.items():
-    plt.scatter(*along(plane, side).features.T, s=8, label=name)
+    plt.scatter(*along(plane, side).features.numpy().T, s=8, label=name)
 plt.legend();
 
 # %% [markdown]

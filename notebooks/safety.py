@@ -138,7 +138,8 @@ for known in pairs:
         for name in names:
             detector = create(name).fit(trial.train, trial.calibration[:cut])
             for part, images in parts.items():
-                scores.setdefault((known, name, part), []).append(trial.score(detector, images).numpy())
+                found = trial.score(detector, images).numpy()
+                scores.setdefault((known, name, part), []).append(found)
 
 # %% [markdown]
 # ### Two promises
@@ -240,7 +241,8 @@ rows, suspects = [], []
 for known in pairs:
     test, number = trials[known][0].data.test, suspect(known, "fusion")
     suspects.append(flags(known, "fusion", "test")[:, test.labels.numpy() == number])
-    row = {"id": known, "held": len(sets[trials[known][0]]["held"]), "suspect": test.classes[number]}
+    count = len(sets[trials[known][0]]["held"])
+    row = {"id": known, "held": count, "suspect": test.classes[number]}
     row["accuracy"] = 1 - wrong(known)[:, :corrupted_images].mean()
     rows.append(row | {kind: 1 - wrong(known, f"Drift: {kind}").mean() for kind in STRENGTHS})
 run.table("models", pd.DataFrame(rows))
@@ -271,7 +273,8 @@ safety_figures.caught_and_precision(catches, ood_share)
 
 # %%
 def just_flagged(known, part):
-    return (flags(known, "fusion", part) & ~flags(known, "fusion", part, false_alarm_rate / 2)).mean()
+    clearly = flags(known, "fusion", part, false_alarm_rate / 2)
+    return (flags(known, "fusion", part) & ~clearly).mean()
 
 
 rows = []

@@ -117,7 +117,7 @@ assert torch.allclose(distance(unknown), library.score(unknown), atol=1e-3)
 threshold = calibration.threshold(distance(trial.calibration), false_alarm_rate)
 for name, images in {"Known": known, "OOD": unknown}.items():
     flagged = (distance(images) > threshold).double().mean()
-    plt.hist(distance(images), 30, alpha=0.5, label=f"{name}: {flagged:.0%} flagged")
+    plt.hist(distance(images).numpy(), 30, alpha=0.5, label=f"{name}: {flagged:.0%} flagged")
 plt.axvline(threshold, color="grey", ls=":")
 plt.xlabel("Distance to the nearest training image")
 plt.legend();
