@@ -59,9 +59,12 @@ def entries(
         raise ValueError(f"The table metrics of {results.folder} has no column {missing[0]!r}.")
     others += [name for name in variants or () if name in table and name not in others]
     settings = {label: value for label, value in usual.items() if label in table}
+    # Under its ImageNet head, a backbone is another classifier than under the ID set's head.
+    names, family = networks(results, table), table.reindex(columns=["family"]).family
+    names = names.mask(family == "Backbones, own head", names + " (own head)")
     return table.reindex(columns=[*_ENTRY, "sees", *FIGURES, "n_id", "n_ood"]).assign(
         sees=table.get("sees", "unknown"),
-        network=networks(results, table),
+        network=names,
         variant=[", ".join(map(str, row.dropna())) for _, row in table[others].iterrows()],
         usual=(table[list(settings)] == pd.Series(settings, dtype=object)).all(axis=1),
     )

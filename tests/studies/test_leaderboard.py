@@ -86,6 +86,10 @@ def test_the_published_leaderboard_is_that_of_the_published_runs_whatever_is_add
         pd.testing.assert_frame_equal(ours, published[name], check_dtype=False, obj=stale)
 
 
+def test_one_name_means_one_method_on_one_classifier(board):
+    assert board["copies"].largest_gap.max() < 0.001
+
+
 def test_every_row_of_every_run_is_used_or_reported(board, own):
     for run, study, _ in board["sources"].to_numpy():
         source = Results(project.published() / study if run == "published" else run)
