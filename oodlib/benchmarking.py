@@ -132,9 +132,9 @@ def _check_sets(
                     "detector: keep each image in one set."
                 )
     has_features = train.features is not None and test.features is not None
-    if has_features and (again := near_copies(train.features, test.features)):
+    if has_features and (copies := near_copies(train.features, test.features)):
         raise ValueError(
-            f"{len(again)} rows of test, such as test[{again[0]}], have the features of a row of "
+            f"{len(copies)} rows of test, such as test[{copies[0]}], have the features of a row of "
             "train, but for rounding. That overlap flatters a detector: keep each input in one "
             "set, however it is padded or batched."
         )
