@@ -205,7 +205,7 @@ figures.setting(drawn, "far")
 figures.score_fields(drawn, "far")
 
 # %% [markdown]
-# Along the knob, the two solid lines cross, and the circles of theory follow the one that falls. In
+# Along the knob, the two detectors' lines cross, and the circles of theory follow the one that falls. In
 # the fields, dark means "looks ID", and only the palest area is flagged. Each title gives the AUROC.
 #
 # **Between the classes.** Now the OOD points sit where two classes overlap, near both centres.
@@ -363,7 +363,7 @@ plots.intervals(by_way, "fit", "detector").set_xlabel("Mean AUROC over the pairs
 
 # %%
 ties = run.table("ties", study.match_toys(settings, shapes, real))
-figures.fit_counts(ties)
+ties.groupby("toy", sort=False)[["cause", "effect", "fits"]].sum()
 
 # %% [markdown]
 # A toy with a zero in the last column fits none of the pairs.

@@ -49,6 +49,19 @@ def judged(
     }
 
 
+def least_defeat(duels: pd.DataFrame) -> Any:
+    """Judge "each detector loses somewhere" by the largest defeat of the one that loses least.
+
+    ``duels`` comes from ``Scoreboard.compare``. The ``outcome`` of the row that is returned is a
+    win if every detector is beaten somewhere, and a loss if one beats all the others always.
+    """
+    duels = duels.assign(won=duels.outcome == "win")
+    defeat = duels.sort_values(["won", "difference"]).groupby("b").tail(1).iloc[0].copy()
+    one_wins_all = duels.groupby("a").won.all().any()
+    defeat["outcome"] = "win" if defeat.won else "loss" if one_wins_all else "tie"
+    return defeat
+
+
 def read(run: Results) -> pd.DataFrame:
     """Return a run's claims with their words as text: a CSV file gives empty text back as NaN."""
     rows = run["claims"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -55,47 +56,41 @@ def record_claims(run: Run, pools: Mapping[str, Sequence[Step]]) -> None:
     """Judge the four expectations. Each is a difference of two shares, over all the ID sets."""
 
     def difference(pool: str, a: tuple[str, str], b: tuple[str, str]) -> dict[str, Any] | str:
-        sets: dict[str, list[Step]] = {}
-        for step in pools[pool]:
-            sets.setdefault(step.id, []).append(step)
+        sets = [list(own) for _, own in groupby(pools[pool], lambda step: step.id)]
         if not sets:
             return f"This run has no step in the pool {pool!r}."
-        return judge_mean(np.hstack([pooled(own, *a) - pooled(own, *b) for own in sets.values()]))
+        return judge_mean(np.hstack([pooled(own, *a) - pooled(own, *b) for own in sets]))
 
     chosen = "The size of the gap depends on the steps that we chose, and on the ID set."
     passed, caught = ("fusion", "wrong and passed"), ("fusion", "wrong and flagged")
-    run.claim(
-        "Under harmless shifts, fusion flags more right answers than MSP does.",
-        "",
-        "The share of images that are right but flagged, fusion's less MSP's",
-        difference("harmless", ("fusion", "right but flagged"), ("msp", "right but flagged")),
-        chosen,
-        source="ours",
-    )
-    run.claim(
-        "Under harmful shifts, fusion passes fewer wrong answers than MSP does.",
-        "",
-        "The share of images that are wrong and passed, MSP's less fusion's",
-        difference("harmful", ("msp", "wrong and passed"), passed),
-        chosen,
-        source="ours",
-    )
-    run.claim(
-        "When images are turned by right angles, fusion passes most of the wrong answers.",
-        "",
-        "The share of images that are wrong and passed, less the share wrong and flagged",
-        difference("right angles", passed, caught),
-        "A turned image keeps its label, although an upside-down 6 is a fair 9.",
-        source="ours",
-    )
-    run.claim(
-        "Fusion passes most images of the nearest unknown classes.",
-        "",
-        "The share of those images that pass, less the share flagged",
-        difference("nearest classes", passed, caught),
-        "The groups are model-labelled. An ID set with more such images has more weight.",
-        source="ours",
-    )
+    expectations = [
+        (
+            "Under harmless shifts, fusion flags more right answers than MSP does.",
+            "The share of images that are right but flagged, fusion's less MSP's",
+            difference("harmless", ("fusion", "right but flagged"), ("msp", "right but flagged")),
+            chosen,
+        ),
+        (
+            "Under harmful shifts, fusion passes fewer wrong answers than MSP does.",
+            "The share of images that are wrong and passed, MSP's less fusion's",
+            difference("harmful", ("msp", "wrong and passed"), passed),
+            chosen,
+        ),
+        (
+            "When images are turned by right angles, fusion passes most of the wrong answers.",
+            "The share of images that are wrong and passed, less the share wrong and flagged",
+            difference("right angles", passed, caught),
+            "A turned image keeps its label, although an upside-down 6 is a fair 9.",
+        ),
+        (
+            "Fusion passes most images of the nearest unknown classes.",
+            "The share of those images that pass, less the share flagged",
+            difference("nearest classes", passed, caught),
+            "The groups are model-labelled. An ID set with more such images has more weight.",
+        ),
+    ]
+    for claim, measure, found, caveat in expectations:
+        run.claim(claim, "", measure, found, caveat, source="ours")
 
 
 # What the exercise is checked against.

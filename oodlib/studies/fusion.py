@@ -1,10 +1,11 @@
 """The ``fusion`` study: the networks that it scores, its side analyses and its claims."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
+from time import process_time
+from timeit import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -19,10 +20,6 @@ from oodlib.experiment import Run, Scoreboard, Trial
 from oodlib.extraction import extract
 from oodlib.statistics import outcome
 
-#: torchvision's first ResNet-50, which most papers use with ImageNet-1k as ID.
-IMAGENET_NETWORK = "resnet50.tv_in1k"
-#: Of ImageNet's validation images. They fit the detectors, and are not scored.
-FITTING_SHARE = 0.2
 _PAIR = ["network", "id", "ood"]
 _LEAD = "Its mean AUROC less that of the best single detector"
 _CAVEAT = "This is our own design. The held-out pairs share data sets with the design pairs."
@@ -63,25 +60,16 @@ class Case(Trial):
         return replace(self, ood_data={k: OODData(v[:0], v) for k, v in copies.items()})
 
 
-def imagenet_case(oods: Sequence[str], size: int, network: str = IMAGENET_NETWORK) -> Case:
-    """Return a network under its own head, with ImageNet's validation images as ID.
-
-    Its training part is a share of those images. That is enough for a percentile or a mean, but
-    not for anything that is estimated class by class. There are no calibration images.
-    """
-    train, test = load("imagenet_val", "test", size).split(FITTING_SHARE)
-    data = IDData(train, train[:0], test)
-    ood_data = {name: load_ood(name, data) for name in oods}
-    model = hardware.place(models.load(network))
-    return Case.of(Trial("imagenet_val", 0, model, data, ood_data), network)
-
-
 def record_imagenet(run: Run, oods: Sequence[str], size: int) -> pd.DataFrame:
-    """Score the detectors that estimate nothing class by class, with ImageNet-1k as ID.
+    """Score torchvision's first ResNet-50, which most papers use, with ImageNet-1k as ID.
 
-    ASH also runs at the percentile that its authors chose for this network.
+    A fifth of the validation images fit the detectors, and are not scored. That is too few to
+    estimate anything class by class. ASH also runs at its authors' percentile for this network.
     """
-    case, board = imagenet_case(oods, size), Scoreboard()
+    train, test = load("imagenet_val", "test", size).split(0.2)
+    data, network = IDData(train, train[:0], test), "resnet50.tv_in1k"
+    model, ood_data = hardware.place(models.load(network)), {n: load_ood(n, data) for n in oods}
+    case, board = Case.of(Trial("imagenet_val", 0, model, data, ood_data), network), Scoreboard()
     run.used(case)
     names = ["msp", "max_logit", "energy", "entropy", "gen", "gradnorm", "react", "dice"]
     for name in [*names, "ash", "ash(percentile=90)", "scale"]:
@@ -97,12 +85,7 @@ def cost(case: Case, detectors: Mapping[str, Detector]) -> pd.DataFrame:
 
 
 def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
-    times = []
-    for _ in range(3):
-        start = time.process_time()
-        work(*arguments)
-        times.append(time.process_time() - start)
-    return median(times)
+    return median(repeat(lambda: work(*arguments), timer=process_time, repeat=3, number=1))
 
 
 def record_claims(

@@ -3,24 +3,28 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import nn
 from torch.nn.functional import softplus
 
 from oodlib import plots
 from oodlib.activations import Activations
-from oodlib.data import ImageSet, OODData, load, load_id, shared_classes
+from oodlib.data import OODData, load, load_id, shared_classes
 from oodlib.detectors import create
 from oodlib.detectors.distance import POD
 from oodlib.detectors.gaussians import Gaussians, squared_distances
 from oodlib.experiment import Run, Scoreboard, Setup, Trial
+from oodlib.experiment.claims import least_defeat
+from oodlib.experiment.protocol import limit_tests
+from oodlib.experiment.validation import check_kind
+from oodlib.metrics import Estimate
 from oodlib.models import ResNet
-from oodlib.statistics import tally
+from oodlib.statistics import judge, tally
 from oodlib.studies import pairs_figures, published
 from oodlib.training import Batch, Job
 
@@ -29,7 +33,6 @@ Networks = Mapping[str, Sequence[Trial]]
 
 #: ``tiny_imagenet_resized`` holds the images of ``tiny_imagenet``, shrunk without antialiasing.
 SUFFIX = "_resized"
-_STEP = 4
 _PAIR = ["network", "id", "ood"]
 _DEFAULT = ["msp", "odin_no_noise", "mahalanobis"]
 _TUNED = ["msp", "odin_tuned", "mahalanobis_tuned"]
@@ -39,27 +42,27 @@ _DIFFERS = (
 )
 
 
-def _without_antialiasing(images: ImageSet) -> ImageSet:
+def _without_antialiasing(parts: OODData) -> OODData:
     """Load the images again at four times their size, and keep one pixel of every 4 × 4."""
-    large = load(images.name, "ood", _STEP * images.images.shape[-1])
-    pixels = large.images[:, :, _STEP // 2 :: _STEP, _STEP // 2 :: _STEP]
-    rows = torch.searchsorted(large.ids, images.ids)
-    return replace(images, name=images.name + SUFFIX, images=pixels[rows])
+    large = load(parts.test.name, "ood", 4 * parts.test.images.shape[-1])
+    pixels, name = large.images[:, :, 2::4, 2::4], parts.test.name + SUFFIX
+    twins = (
+        replace(part, name=name, images=pixels[torch.searchsorted(large.ids, part.ids)])
+        for part in (parts.tuning, parts.test)
+    )
+    return OODData(*twins)
 
 
 def against(trial: Trial, names: Sequence[str]) -> Trial:
     """Return the trial with just these OOD sets: its own, or resized twins of its own."""
-    sets = dict(trial.ood_data)
-    for name in set(names) - sets.keys():
-        parts = vars(sets[name.removesuffix(SUFFIX)]).values()
-        sets[name] = OODData(*map(_without_antialiasing, parts))
-    return replace(trial, ood_data={name: sets[name] for name in names})
+    own = trial.ood_data
+    sets = {n: own.get(n) or _without_antialiasing(own[n.removesuffix(SUFFIX)]) for n in names}
+    return replace(trial, ood_data=sets)
 
 
 def among(chosen: Pairs, pairs: Pairs) -> Pairs:
     """Keep the ``chosen`` pairs that are in ``pairs``, or are resized twins of one that is."""
-    if not (isinstance(chosen, Mapping) and all(isinstance(v, list) for v in chosen.values())):
-        raise ValueError(f"Pairs are written as in {{cifar10: [cifar100]}}, not as {chosen!r}.")
+    check_kind("judged", chosen, {"id": ["ood"]})
     kept = {
         known: [ood for ood in oods if {ood, ood.removesuffix(SUFFIX)} & {*pairs.get(known, ())}]
         for known, oods in chosen.items()
@@ -74,8 +77,8 @@ def with_judged_sets(trials: Iterable[Trial], judged: Pairs) -> list[Trial]:
 
 def with_fewer_tests(trial: Trial, count: int | None) -> Trial:
     """Keep the first ``count`` test images of each set, or all of them for ``None``."""
-    oods = {name: replace(parts, test=parts.test[:count]) for name, parts in trial.ood_data.items()}
-    return replace(trial, data=replace(trial.data, test=trial.data.test[:count]), ood_data=oods)
+    data, oods = limit_tests(trial.data, trial.ood_data, count)
+    return replace(trial, data=data, ood_data=oods)
 
 
 def on_pairs(board: Scoreboard, pairs: Pairs) -> Scoreboard:
@@ -245,12 +248,10 @@ def compare_resizing(run: Run, full: Networks, pairs: Pairs, resized: Sequence[s
     for network, trials in full.items():
         for trial in trials:
             names = [ood for ood in pairs[trial.id] if ood in resized]
-            twins = against(trial, [ood + SUFFIX for ood in names]).ood_data.values()
-            rough = replace(trial, ood_data=dict(zip(names, twins, strict=True)))
-            ways = {"antialiased": against(trial, names), "not antialiased": rough}
-            for way in ways if names else ():
-                board.evaluate(ways[way], "msp", network=network, way=way)
-                board.evaluate(ways[way], "mahalanobis", network=network, way=way)
+            twins = {ood: _without_antialiasing(trial.ood_data[ood]) for ood in names}
+            ways = {"antialiased": trial, "not antialiased": replace(trial, ood_data=twins)}
+            for way, name in product(ways if names else (), ["msp", "mahalanobis"]):
+                board.evaluate(against(ways[way], names), name, network=network, way=way)
     if not len(board):
         return None
     run.table("resized", board.summary([*_PAIR, "way"]))
@@ -326,9 +327,8 @@ def _record_openood(run: Run, board: Scoreboard) -> None:
     theirs = theirs.melt(["id", "detector"], var_name="group", value_name="published")
     theirs = theirs.sort_values("id", kind="stable")[["id", "group", "detector", "published"]]
     theirs["published"] /= 100
-    near = [
-        name + end for name in ("cifar10", "cifar100", "tiny_imagenet") for end in ("", "_full")
-    ]
+    near = ["cifar10", "cifar100", "tiny_imagenet"]
+    near += [f"{name}_full" for name in near]
     groups = {"near": near, "far": ["mnist", "svhn", "svhn_crops", "textures", "miniplaces"]}
     ours = pd.concat(
         board.summary(["network", "id"], f"data == 'full' and ood in {oods}").assign(group=group)
@@ -345,9 +345,8 @@ def record_claims(run: Run, board: Scoreboard, judged: Pairs, classifiers: pd.Da
     games = _record_matches(run, judged_board, theirs)
     _record_openood(run, board)
     classifiers = classifiers[classifiers.id.isin(judged)]
-    architectures: dict[str, list[str]] = {}
-    for network in classifiers.network.unique():
-        architectures.setdefault(pairs_figures.architecture(network), []).append(network)
+    named = classifiers.network.map(pairs_figures.architecture)
+    architectures = classifiers.network.groupby(named, sort=False).agg(list)
     ours, count = classifiers.network.iloc[0], sum(map(len, judged.values()))
 
     def fitted(networks: list[str], data: str) -> dict[str, bool]:
@@ -355,10 +354,10 @@ def record_claims(run: Run, board: Scoreboard, judged: Pairs, classifiers: pd.Da
         least = rows.train_accuracy.min()
         return {f"with {data} data, 95% of the training images are right": least > 0.95}
 
-    cases = [(name, "default", _DEFAULT) for name in architectures]
-    for name, how, trio in [*cases, (pairs_figures.architecture(ours), "tuned", _TUNED)]:
+    cases = [(name, "default", _DEFAULT) for name in architectures.index]
+    for name, how, trio in [*cases, (named.iloc[0], "tuned", _TUNED)]:
         duels = judged_board.only(data="full", network=architectures[name], detector=trio).compare()
-        defeat = _least_defeat(duels)
+        defeat = least_defeat(duels)
         winner, loser = plots.title(defeat.a), plots.title(defeat.b)
         pair = f"{plots.set_name(defeat.id)} vs {plots.set_name(defeat.ood)}"
         settled = defeat.won or set(duels.id) == set(judged)
@@ -425,18 +424,6 @@ def record_claims(run: Run, board: Scoreboard, judged: Pairs, classifiers: pd.Da
     )
 
 
-def _least_defeat(duels: pd.DataFrame) -> Any:
-    """Return the largest defeat of the detector that comes closest to escaping one.
-
-    It is a win if every detector is beaten somewhere, and a loss if one beats all others always.
-    """
-    duels = duels.assign(won=duels.outcome == "win")
-    defeat = duels.sort_values(["won", "difference"]).groupby("b").tail(1).iloc[0].copy()
-    one_wins_all = duels.groupby("a").won.all().any()
-    defeat["outcome"] = "win" if defeat.won else "loss" if one_wins_all else "tie"
-    return defeat
-
-
 def _usually_ahead(games: pd.DataFrame) -> dict[str, Any]:
     """Judge the share of pairs won against a half. Its ends count ties as losses, and as wins."""
     least, most = (games.outcome == "win").mean(), (games.outcome != "loss").mean()
@@ -450,9 +437,9 @@ def _usually_ahead(games: pd.DataFrame) -> dict[str, Any]:
 
 def decide(leads: list[float], image_margin: float) -> str:
     """Judge the mean lead against the margins of the images and of the seeds together."""
-    margin = np.hypot(image_margin, stats.t.ppf(0.985, len(leads) - 1) * stats.sem(leads))
-    lead = np.mean(leads)
-    return "win" if lead > margin else "loss" if lead < -margin else "tie"
+    lead = float(np.mean(leads))
+    images = Estimate(lead, lead - image_margin, lead + image_margin, error=np.nan)
+    return judge(images, np.array(leads))["outcome"]
 
 
 def draw_leads(random: np.random.Generator) -> tuple[list[float], float]:

@@ -19,9 +19,3 @@ def classifiers(models: pd.DataFrame) -> pd.DataFrame:
 def winners(summary: pd.DataFrame) -> pd.DataFrame:
     """Keep the row of the best detector on each pair."""
     return summary.loc[summary.groupby(["id", "ood"], sort=False).auroc.idxmax()]
-
-
-def pairs_lost(comparisons: pd.DataFrame) -> pd.DataFrame:
-    """Count, for each detector ``a``, the ``pairs`` on which some other detector beats it."""
-    lost = (comparisons.outcome == "loss").groupby([comparisons[k] for k in ("a", "id", "ood")])
-    return lost.any().groupby("a").sum().reset_index(name="pairs")

@@ -15,6 +15,7 @@ from oodlib import metrics, plots
 from oodlib.activations import Activations
 from oodlib.detectors.gaussians import class_means
 from oodlib.experiment import Run, Scoreboard
+from oodlib.experiment.claims import least_defeat
 from oodlib.statistics import auroc_bounds
 
 Knobs = Mapping[str, Sequence[float]]
@@ -26,22 +27,10 @@ _AUROC = {"auroc": ("low", "high")}
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Equally likely Gaussians that share one axis-aligned covariance.
-
-    Attributes:
-        centres: ``(components, 2)``.
-        spread: The standard deviations along x and y.
-    """
+    """Equally likely Gaussians at ``centres``, with the standard deviations ``spread`` in x, y."""
 
     centres: np.ndarray
     spread: tuple[float, float] = (1.0, 1.0)
-
-    def __post_init__(self) -> None:
-        shape = np.shape(self.centres)
-        if shape[1:] != (2,) or not shape[0] or not np.isfinite(self.centres).all():
-            raise ValueError(f"centres must be finite rows of x and y, not {self.centres}.")
-        if len(self.spread) != 2 or not all(0 < s < np.inf for s in self.spread):
-            raise ValueError(f"spread must be two positive numbers, not {self.spread}.")
 
     def sample(
         self, count: int, rng: np.random.Generator, balanced: bool = False
@@ -63,13 +52,7 @@ class Mixture:
 
 @dataclass(frozen=True, eq=False)
 class Toy:
-    """A classification problem, and the OOD data that will meet it.
-
-    Attributes:
-        id: The ID density. Each component is a class.
-        ood: The OOD density.
-        train_points: How many labelled points the classifier and the detectors learn from.
-    """
+    """An ID density whose components are the classes, and the OOD density that will meet it."""
 
     id: Mixture
     ood: Mixture
@@ -106,8 +89,6 @@ class Toy:
 
 def far(radius: float) -> Toy:
     """Three classes 3 from the origin, and a ring of OOD points at this ``radius``."""
-    if not radius >= 0:
-        raise ValueError(f"The ring's radius must be 0 or more, not {radius}.")
     return Toy(Mixture(_circle(3, radius=3)), Mixture(_circle(60, radius)))
 
 
@@ -128,13 +109,10 @@ def ignored(angle: float) -> Toy:
 
 def few(train_points: int) -> Toy:
     """Two oval classes with so many ``train_points`` in all, in OOD haloes four times as wide."""
-    if train_points < 3 or train_points % 1:
-        raise ValueError(
-            f"A covariance of two classes needs a whole number of points from 3 up, "
-            f"not {train_points}."
-        )
+    if train_points < 3:
+        raise ValueError(f"A covariance of two classes needs 3 points or more, not {train_points}.")
     centres = _mirrored(5, 0)
-    return Toy(Mixture(centres, (0.5, 1.0)), Mixture(centres, (2.0, 4.0)), int(train_points))
+    return Toy(Mixture(centres, (0.5, 1.0)), Mixture(centres, (2.0, 4.0)), train_points)
 
 
 def cloud(x: float, y: float) -> Toy:
@@ -161,12 +139,7 @@ def _ideal_mahalanobis(toy: Toy, points: np.ndarray) -> np.ndarray:
     return -toy.id.log_components(points).max(1)
 
 
-TOYS: dict[str, Callable[..., Toy]] = {
-    "far": far,
-    "between": between,
-    "ignored": ignored,
-    "few": few,
-}
+TOYS: dict[str, Callable[..., Toy]] = {toy.__name__: toy for toy in (far, between, ignored, few)}
 #: The detector that should fail on each toy, as it would be with endless training data.
 _IDEAL = {"far": _ideal_msp, "between": _ideal_mahalanobis, "ignored": _ideal_msp}
 
@@ -326,15 +299,11 @@ def record_claims(
     """Judge the paper's claim on the toys, and our predictions on the real pairs."""
     trio = {"msp": "MSP", "odin_no_noise": "ODIN", "mahalanobis": "Mahalanobis"}
     hard_ends = about[["id", "hard"]].rename(columns={"hard": "knob"})
-    games = toys.only(detector=list(trio)).compare(by=["id", "knob"]).merge(hard_ends)
-    games["won"] = games.outcome == "win"
-    defeat = games.sort_values(["won", "difference"]).groupby("b").tail(1).iloc[0].copy()
-    one_wins_all = games.groupby("a").won.all().any()
-    defeat["outcome"] = "win" if defeat.won else "loss" if one_wins_all else "tie"
+    defeat = least_defeat(
+        toys.only(detector=list(trio)).compare(by=["id", "knob"]).merge(hard_ends)
+    )
     # A loss says nothing about a detector where nobody could do well.
-    solvable = (
-        toys.only(detector="bayes").summary(["id", "knob"]).merge(hard_ends).low > 0.9
-    ).all()
+    ceilings = toys.only(detector="bayes").summary(["id", "knob"]).merge(hard_ends)
     run.claim(
         "On toy data, each of MSP, ODIN and Mahalanobis loses somewhere.",
         "Tajwar et al.: on toy data, the winner depends on the structure of the ID and OOD sets.",
@@ -344,7 +313,7 @@ def record_claims(
         "The toys are our own, and were built to do this. "
         "They show what can happen, not how often.",
         source="tajwar2021",
-        conditions={"the best possible AUROC is above 90 on every toy": solvable},
+        conditions={"the best possible AUROC is above 90 on every toy": ceilings.low.min() > 0.9},
     )
 
     ours = f"Our network is the {run.parameters['network']} one."
@@ -355,10 +324,8 @@ def record_claims(
         shown = ties[(ties.toy == toy) & ties.cause]
         lead: Any = "No pair of this run shows the toy's cause."
         if len(shown):
-            among = " or ".join(
-                f"(id == {p.id!r} and ood == {p.ood!r})" for p in shown.itertuples()
-            )
-            lead = real.only(fit="all images").compare([match], [], among).iloc[0]
+            pairs = [f"(id == {p.id!r} and ood == {p.ood!r})" for p in shown.itertuples()]
+            lead = real.only(fit="all images").compare([match], [], " or ".join(pairs)).iloc[0]
         run.claim(
             f"As in the toy, {rival} beats {fails} where real OOD images lie {place}.",
             "",

@@ -1,15 +1,15 @@
 """Figures of problems in the plane. Each is drawn from tables whose column ``id`` names the toy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.ticker import NullLocator
 
-from oodlib.plots.theme import BLACK, BLUE, GREEN, GREY, INDIGO, OOD, style, title
+from oodlib.plots.theme import BLACK, BLUE, GREEN, GREY, INDIGO, OOD, title
+from oodlib.plots.trends import trend
 from oodlib.results import Results
 
 Tables = Mapping[str, pd.DataFrame] | Results
@@ -22,23 +22,22 @@ def _rows(tables: Tables, name: str, toy: str) -> pd.DataFrame:
 
 
 def setting(tables: Tables, toy: str) -> None:
-    """Draw a toy's points and decision regions, beside two detectors' AUROC along its knob.
-
-    It reads the tables ``settings``, ``points``, ``heads``, ``summary`` and ``predictions``.
-    """
+    """Draw a toy's points and decision regions, beside two detectors' AUROC along its knob."""
     figure, (left, right) = plt.subplots(1, 2, figsize=(5.4, 3.2), width_ratios=(4, 5))
     about = _rows(tables, "settings", toy).iloc[0]
     _data(left, _rows(tables, "points", toy), _rows(tables, "heads", toy), about.reach)
     left.set_title(f"The data, knob at {about.hard:g}")
-    summary, predicted = _rows(tables, "summary", toy), _rows(tables, "predictions", toy)
-    _sweep(right, summary[summary.detector.isin([about.fails, about.rival, "bayes"])])
+    summary = _rows(tables, "summary", toy).sort_values("knob", kind="stable")
+    predicted = _rows(tables, "predictions", toy)
+    shown = summary[summary.detector.isin([about.fails, about.rival, "bayes"])]
+    trend(shown, "knob", ax=right, xlabel=about.knob, xscale=about.scale, title="From easy to hard")
+    right.axhline(50, color=GREY, lw=0.6, ls=":")
     label = f"Theory for {title(about.fails)}"
     right.plot(predicted.knob, 100 * predicted.auroc, "ok", ms=9, mfc="none", mew=0.7, label=label)
-    right.set(xlabel=about.knob, ylabel="AUROC (%)", title="From easy to hard")
-    right.set_xscale(about.scale)
     right.set_xticks(predicted.knob, [f"{knob:g}" for knob in predicted.knob])
-    right.xaxis.set_minor_locator(NullLocator())
+    right.minorticks_off()
     right.xaxis.set_inverted(about.hard < about.easy)
+    figure.legends.clear()  # one legend serves both panels
     figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handletextpad=0.4)
 
 
@@ -58,38 +57,24 @@ def _data(ax: Axes, points: pd.DataFrame, head: pd.DataFrame, reach: float) -> N
     ax.set(xlim=box[:2], ylim=box[2:], xlabel="Feature x", ylabel="Feature y")
 
 
-def _sweep(ax: Axes, summary: pd.DataFrame) -> None:
-    ax.axhline(50, color=GREY, lw=0.6, ls=":")
-    for name, rows in summary.sort_values("knob", kind="stable").groupby("detector", sort=False):
-        look = style(str(name))
-        ax.plot(rows.knob, 100 * rows.auroc, ls="--" if name == "bayes" else "-", ms=4, **look)
-        ax.vlines(rows.knob, 100 * rows.low, 100 * rows.high, look["color"], lw=0.8)
-
-
-def cloud_maps(tables: Tables, detectors: Sequence[str] = ("msp", "mahalanobis")) -> None:
-    """Colour each place of the OOD cloud by a detector's AUROC there, under the training points.
-
-    It reads the tables ``cloud`` and ``cloud_points``.
-    """
+def cloud_maps(tables: Tables) -> None:
+    """Colour each place of the OOD cloud by a detector's AUROC there, under the training points."""
     cloud, points = tables["cloud"], tables["cloud_points"].query("label >= 0")
-    figure, axes = plt.subplots(1, len(detectors), figsize=(5.4, 2.7), sharey=True, squeeze=False)
-    for ax, name in zip(axes[0], detectors, strict=True):
+    figure, axes = plt.subplots(1, 2, figsize=(5.4, 2.7), sharey=True)
+    for ax, name in zip(axes, ["msp", "mahalanobis"], strict=True):
         field = 100 * cloud[cloud.detector == name].pivot(index="y", columns="x", values="auroc")
         shades = ax.pcolormesh(field.columns, field.index, field, cmap="RdBu", vmin=-15, vmax=115)
         for number, (_, rows) in enumerate(points.groupby("label")):
             ax.scatter(rows.x, rows.y, 5, BLACK, marker=_CLASSES[number][1], lw=0, alpha=0.7)
         ax.set(aspect="equal", xlabel="Cloud's x")
         ax.set_title(title(name), size=13)
-    axes[0, 0].set_ylabel("Cloud's y")
+    axes[0].set_ylabel("Cloud's y")
     bar = figure.colorbar(shades, ax=axes, ticks=[0, 50, 100], label="AUROC (%)", shrink=0.85)
     bar.ax.set_ylim(0, 100)
 
 
 def score_fields(tables: Tables, toy: str) -> None:
-    """Draw each detector's score over the plane, as the share of ID points that score lower.
-
-    It reads the tables ``settings``, ``points``, ``fields`` and ``summary``.
-    """
+    """Draw each detector's score over the plane, as the share of ID points that score lower."""
     fields, points = _rows(tables, "fields", toy), _rows(tables, "points", toy)
     about, summary = _rows(tables, "settings", toy).iloc[0], _rows(tables, "summary", toy)
     aurocs = summary[summary.knob == about.hard].set_index("detector").auroc
@@ -112,15 +97,3 @@ def score_fields(tables: Tables, toy: str) -> None:
     bar.set_label("ID points with\na lower score (%)")
     figure.supxlabel("Feature x", size=9.5)
     figure.supylabel("Feature y", size=9.5)
-
-
-def turning_points(duels: pd.DataFrame) -> pd.DataFrame:
-    """Find each toy's knob at the ``last_win`` and the ``first_loss``, from easy to hard."""
-    won, lost = (duels.knob.where(duels.outcome == outcome) for outcome in ("win", "loss"))
-    toys = duels.assign(won=won, lost=lost).groupby("id", sort=False, as_index=False)
-    return toys.agg(last_win=("won", "last"), first_loss=("lost", "first"))
-
-
-def fit_counts(ties: pd.DataFrame) -> pd.DataFrame:
-    """Count the real pairs that show each toy's ``cause``, its ``effect``, and both (``fits``)."""
-    return ties.groupby("toy", sort=False, as_index=False)[["cause", "effect", "fits"]].sum()

@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 from oodlib.experiment import Scoreboard
+from oodlib.experiment.claims import least_defeat
 from oodlib.studies import pairs, pairs_figures
 
 GAMES = pd.DataFrame(
@@ -30,8 +31,11 @@ def test_each_pair_has_its_own_winner():
     assert found[["ood", "detector"]].to_numpy().tolist() == [["near", "msp"], ["far", "knn"]]
 
 
-def test_two_defeats_on_one_pair_count_once():
-    assert dict(pairs_figures.pairs_lost(GAMES).to_numpy()) == {"msp": 1, "knn": 0, "vim": 0}
+def test_each_detector_must_be_beaten_somewhere():
+    defeat = least_defeat(GAMES)
+    assert (defeat.b, defeat.outcome) == ("knn", "loss")  # it wins every game
+    turned = GAMES.assign(a=GAMES.b, b=GAMES.a, id="y")
+    assert least_defeat(pd.concat([GAMES, turned])).outcome == "win"
 
 
 def test_an_ood_set_is_judged_only_with_its_own_id_set():

@@ -1,13 +1,12 @@
 """The toys against SciPy's densities, and against AUROCs worked out on paper."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from oodlib import Activations, detectors
-from oodlib.studies import toys, toys_figures
+from oodlib.studies import toys
 
 
 def test_density_is_the_mean_of_scipys_gaussians():
@@ -79,32 +78,6 @@ def test_three_points_leave_mahalanobis_blind_in_one_direction():
     assert sighted > 1000
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: toys.far(-1), "radius"),
-        (lambda: toys.few(2), "from 3 up"),
-        (lambda: toys.few(4.5), "whole number"),
-        (lambda: toys.between(np.nan), "finite"),
-        (lambda: toys.Mixture(np.zeros((2, 3))), "rows of x and y"),
-        (lambda: toys.Mixture(np.zeros((1, 2)), (1, 0)), "positive"),
-    ],
-)
-def test_bad_settings_name_their_cause(make, message):
-    with pytest.raises(ValueError, match=message):
-        make()
-
-
-def test_turning_points_follow_the_order_of_the_knob_and_may_be_missing():
-    outcomes = ["win", "win", "tie", "loss", "loss", "win"]
-    duels = pd.DataFrame({"id": list("aaaaab"), "knob": [9, 7, 5, 3, 1, 0], "outcome": outcomes})
-    found = toys_figures.turning_points(duels).set_index("id")
-    assert found.loc["a"].to_dict() == {"last_win": 7, "first_loss": 3}
-    assert found.last_win["b"] == 0
-    assert pd.isna(found.first_loss["b"])
-
-
-def test_fits_are_counted_for_each_toy():
-    rows = [("far", True, True, True), ("far", True, False, False), ("few", False, True, False)]
-    found = toys_figures.fit_counts(pd.DataFrame(rows, columns=["toy", "cause", "effect", "fits"]))
-    assert found.to_numpy().tolist() == [["far", 2, 1, 1], ["few", 0, 1, 0]]
+def test_too_few_training_points_are_refused():
+    with pytest.raises(ValueError, match="3 points or more"):
+        toys.few(2)
