@@ -34,11 +34,10 @@ output_dir = None  # by default runs/notebook/addition
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import one_hot
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from oodlib import detectors, extract, metrics, plots
@@ -117,30 +116,18 @@ def build(weights=None):
     return model
 
 # %% [markdown]
-# Training keeps *checkpoints*, evenly spaced on a log scale. The learning rate is level for half of
-# the steps, and then falls to zero. The two networks of a seed differ only in their weight decay.
+# We train with AdamW, and keep *checkpoints* that are evenly spaced on a log scale. The learning
+# rate is level for half of the steps, and then falls to zero. The two networks of a seed differ only
+# in their weight decay. Each is cached, so a run that was stopped goes on from the next network.
 
 # %%
 def train(decay, seed):
     torch.manual_seed(seed)
-    model, kept = build(), {}
-    inputs, answers = encode(taught)
-    optimiser = torch.optim.AdamW(
-        model.parameters(), 0, (0.9, 0.98), weight_decay=decay, fused=True
-    )
-    for step in range(1, steps + 1):
-        optimiser.param_groups[0]["lr"] = learning_rate * min(1, 2 * (1 - (step - 1) / steps))
-        batch = torch.randint(len(inputs), (256,))
-        optimiser.zero_grad()
-        cross_entropy(model(inputs[batch]), answers[batch]).backward()
-        optimiser.step()
-        if step in checkpoints:
-            kept[step] = parameters_to_vector(model.parameters()).detach()
+    kept = study.train(build(), encode(taught), steps, learning_rate, decay)
     return {step: build(weights) for step, weights in kept.items()}
 
 
 torch.set_flush_denormal(True)  # numbers that decay to almost nothing slow a processor down
-checkpoints = {round(step) for step in np.geomspace(max(1, steps / 100), steps, 16)}
 decays = {"memoriser": 0, "generaliser": weight_decay}
 histories = {(model, seed): train(decays[model], seed) for model in decays for seed in seeds}
 

@@ -1,10 +1,15 @@
-"""What the ``addition`` lab calls: its ranking beside that on images, and the claims."""
+"""What the ``addition`` lab calls: cached training, a comparison of rankings, and the claims."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector
 
+from oodlib._utils import cache
+from oodlib._utils.fingerprint import fingerprint
 from oodlib.experiment import Run, Scoreboard
 from oodlib.metrics import Estimate, auroc
 from oodlib.statistics import judge
@@ -21,6 +26,34 @@ def check_parameters(run: Run) -> None:
             f"limit must be from {base * (base - 1) + 1} to {base**2 - 1}, not {limit}: "
             "training must see every digit in both places, but not every two-digit number."
         )
+
+
+def train(
+    model: torch.nn.Module, data: tuple[torch.Tensor, ...], steps: int, rate: float, decay: float
+) -> dict[int, torch.Tensor]:
+    """Return the weights at 16 steps of AdamW on ``(inputs, answers)``. The result is cached.
+
+    The batches are drawn from a copy of torch's random state. ``model`` is used up.
+    """
+    checkpoints = sorted({round(step) for step in np.geomspace(max(1, steps / 100), steps, 16)})
+    (inputs, answers), state = data, torch.get_rng_state()
+
+    def compute() -> cache.Tensors:
+        kept, generator = {}, torch.Generator().set_state(state)
+        adam = torch.optim.AdamW(model.parameters(), 0, (0.9, 0.98), weight_decay=decay, fused=True)
+        for step in range(1, steps + 1):
+            adam.param_groups[0]["lr"] = rate * min(1, 2 * (1 - (step - 1) / steps))
+            batch = torch.randint(len(inputs), (256,), generator=generator)
+            adam.zero_grad()
+            cross_entropy(model(inputs[batch]), answers[batch]).backward()
+            adam.step()
+            if step in checkpoints:
+                kept[str(step)] = parameters_to_vector(model.parameters()).detach()
+        return kept
+
+    key = fingerprint((train, model, data, steps, rate, decay, state))
+    found = cache.tensors("addition", key, compute)
+    return {step: found[str(step)] for step in checkpoints}
 
 
 def summarise(run: Run, name: str, board: Scoreboard, by: list[str]) -> pd.DataFrame:
