@@ -24,6 +24,8 @@ SEES = dict.fromkeys(["leak", "disjoint", "held_out"], "target")
 SEES |= {"other_set": "outliers", "id_only": "id"}
 _KEYS = ["id", "ood", "rung", "detector"]
 _DIFFERENCE = {"difference": ("low", "high")}
+_PARTS = {("leak", "none"): "gain", ("leak", "disjoint"): "leak"}
+_PARTS |= {("disjoint", "id_only"): "access", ("id_only", "none"): "method"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,46 +171,34 @@ def _baselines(board: Scoreboard) -> list[str]:
     return list(board.only(rung="none").metrics().detector.unique())
 
 
-def _entry(detector: str, rung: str = "none") -> str:
-    return f"detector == {detector!r} and rung == {rung!r}"
+def _parts(ladder: Scoreboard, by: list[str]) -> pd.DataFrame:
+    """Split MCD's gain over MSP into the steps between rungs."""
+    table = ladder.compare(list(_PARTS), by, label="rung")
+    table.insert(len(by), "part", [_PARTS[step] for step in zip(table.a, table.b, strict=True)])
+    return table.drop(columns=["a", "b"])
 
 
-_LEAK, _DISJOINT, _MSP = _entry("mcd", "leak"), _entry("mcd", "disjoint"), _entry("msp")
-
-
-def _record_leads(run: Run, board: Scoreboard) -> pd.DataFrame:
-    """Store every paired difference on the ladder. Return the parts of the gain over all pairs."""
-    id_only = _entry("mcd", "id_only")
-    parts = {"gain": (_LEAK, _MSP), "leak": (_LEAK, _DISJOINT)}
-    parts |= {"access": (_DISJOINT, id_only), "method": (id_only, _MSP)}
-    rows = []
-    for known, oods in run.parameters["pairs"].items():
-        for ood in oods:
-            for part, (a, b) in parts.items():
-                lead = board.only(id=known, ood=ood).contrast({a: 1, b: -1})
-                rows.append({"id": known, "ood": ood, "part": part} | lead)
-    run.table("parts", pd.DataFrame(rows), ["id", "ood", "part"], _DIFFERENCE)
-    run.table("steps", board.only(detector="mcd").compare(label="rung"))
-
-    rows = []
+def _matches(board: Scoreboard) -> pd.DataFrame:
+    """Play each method on each pool against the baselines, and MCD against outlier exposure."""
+    tables, baselines = [], _baselines(board)
     for row in board.only(rung=list(SEES)).summary(["id", "ood", "rung"]).itertuples():
-        pair, opponents = board.only(id=row.id, ood=row.ood), {b: "none" for b in _baselines(board)}
-        if row.detector == "mcd" and row.rung in run.parameters["exposure_rungs"]:
-            opponents["pool_exposure"] = row.rung
-        for b, rung in opponents.items():
-            labels = {"id": row.id, "ood": row.ood, "rung": row.rung, "a": row.detector, "b": b}
-            lead = pair.contrast({_entry(row.detector, row.rung): 1, _entry(b, rung): -1})
-            rows.append(labels | lead)
-    run.table("matches", pd.DataFrame(rows), ["id", "ood", "rung", "a", "b"], _DIFFERENCE)
-    rows = [{"part": part} | board.contrast({a: 1, b: -1}) for part, (a, b) in parts.items()]
-    return run.table("mean_parts", pd.DataFrame(rows), ["part"], _DIFFERENCE).set_index("part")
+        rivals = [*baselines, "pool_exposure"] if row.detector == "mcd" else baselines
+        entries = board.only(id=row.id, ood=row.ood, rung=[row.rung, "none"])
+        tables.append(entries.compare([(row.detector, rival) for rival in rivals]))
+        tables[-1].insert(2, "rung", row.rung)
+    return pd.concat(tables)
 
 
 def record_claims(
     run: Run, board: Scoreboard, diluted: Scoreboard, trial: Trial, costs: pd.DataFrame
 ) -> None:
     """Judge each claim, as a mean over the pairs unless it names one."""
-    given, parts = run.parameters, _record_leads(run, board)
+    given, ladder = run.parameters, board.only(detector=["mcd", "msp"])
+    run.table("parts", _parts(ladder, ["id", "ood"]), ["id", "ood", "part"], _DIFFERENCE)
+    parts = run.table("mean_parts", _parts(ladder, []), ["part"], _DIFFERENCE).set_index("part")
+    run.table("steps", board.only(detector="mcd").compare(label="rung"))
+    run.table("matches", _matches(board), ["id", "ood", "rung", "a", "b"], _DIFFERENCE)
+
     paper, code = published("mcd_results"), published("mcd_code")
     updates, whole = costs.updates.max(), given["frozen_blocks"] == 0
     setup = (
@@ -246,7 +236,7 @@ def record_claims(
         "Most of MCD's gain over MSP is the leak.",
         review,
         f"The leak ({leak:+.1f}) less half of the gain ({gain:+.1f})",
-        board.contrast({_LEAK: 0.5, _DISJOINT: -1, _MSP: 0.5}),
+        ladder.contrast({"rung == 'leak'": 0.5, "rung == 'disjoint'": -1, "rung == 'none'": 0.5}),
         size + "Longer training may memorise more of the pool, and so may a larger network.",
         source="mcd_review",
         conditions={"on some pair MCD gains 2 points and stays under 98": room.any()} | as_theirs,
@@ -264,7 +254,7 @@ def record_claims(
             "MCD still beats MSP when its pool holds another OOD set.",
             "OpenOOD v1.5 has MCD ahead of MSP on CIFAR-10, and behind it on CIFAR-100.",
             "AUROC with another OOD set in the pool, less that of MSP",
-            board.only(id=carried).contrast({_entry("mcd", "other_set"): 1, _MSP: -1}),
+            ladder.only(id=carried).compare([("other_set", "none")], [], label="rung").iloc[0],
             "Our other set is the other pair's, so it is unlike the target. " + size,
             source="zhang2023",
         )
