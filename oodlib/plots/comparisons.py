@@ -2,6 +2,8 @@
 
 import math
 import textwrap
+from collections.abc import Mapping
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -82,11 +84,12 @@ def intervals(
     series: str | None = None,
     value: str = "auroc",
     ax: Axes | None = None,
+    looks: Mapping[Any, dict[str, Any]] | None = None,
 ) -> Axes:
     """Draw ``value`` in points, with a line for its interval and a pale band for its seeds' range.
 
     There is a row for each entry of the column ``rows`` (or for each ``"pair"``), and within it a
-    mark for each entry of the column ``series``.
+    mark for each entry of the column ``series``. ``looks`` may give a series Matplotlib keywords.
     """
     table = table.assign(pair=pair_names(table)) if rows == "pair" else table
     names = list(table[rows].unique())
@@ -95,6 +98,7 @@ def intervals(
         _, ax = plt.subplots(figsize=(7.2, 1.2 + len(names) * (0.13 + 0.09 * len(groups))))
     for place, (name, group) in enumerate(groups):
         look = series_style(name, place, series) | ({} if series else {"color": BLACK})
+        look |= (looks or {}).get(name, {})
         y = _heights(group[rows], names, place, len(groups))
         interval_marks(ax, group, value, y, ms=4, **look)
     label_rows(ax, [title(name) for name in names])

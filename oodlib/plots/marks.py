@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from oodlib.plots.theme import BLACK, LOOKS, PALETTE, style, title
@@ -32,6 +33,16 @@ def label_rows(ax: Axes, labels: list[str]) -> None:
     ax.tick_params(axis="y", which="both", length=0)
     ax.grid(axis="y", which="minor")
     ax.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def one_legend(figure: Figure, columns: int = 3) -> None:
+    """Name each series of all the panels once, above them, in place of any earlier legend."""
+    marks: dict[str, Any] = {}
+    for ax in figure.axes:
+        handles, labels = ax.get_legend_handles_labels()
+        marks |= dict(zip(labels, handles, strict=True))
+    figure.legends.clear()
+    figure.legend(list(marks.values()), list(marks), loc="outside upper center", ncols=columns)
 
 
 def box_cells(ax: Axes, chosen: np.ndarray) -> None:

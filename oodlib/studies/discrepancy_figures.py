@@ -7,7 +7,8 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
 
-from oodlib.plots.marks import interval_marks, label_rows
+from oodlib.plots import intervals
+from oodlib.plots.marks import one_legend
 from oodlib.plots.theme import BLACK, GREY, ID, OOD, pair_names, style
 
 #: The pools, from the one that knows the most about the test images to none at all.
@@ -33,53 +34,51 @@ def _panels(table: pd.DataFrame, height: float) -> Iterator[tuple[Axes, pd.DataF
         yield ax, rows
     for ax in axes.flat[len(pairs) :]:
         ax.remove()
-    marks: dict[str, Any] = {}
-    for ax in figure.axes:
-        handles, labels = ax.get_legend_handles_labels()
-        marks |= dict(zip(labels, handles, strict=True))
-    columns = 2 if len(marks) == 4 else 3
-    figure.legend(list(marks.values()), list(marks), loc="outside upper center", ncols=columns)
+    one_legend(figure)
 
 
-def _rung_axis(ax: Axes, rungs: list[str]) -> None:
-    label_rows(ax, [RUNGS[rung] for rung in rungs])
-    if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-        ax.set_ylabel("What the pool holds")
+def _by_rung(
+    table: pd.DataFrame, series: str, value: str, xlabel: str, dashed: Any, looks: Any = None
+) -> None:
+    """Draw ``value`` in points on each rung. ``dashed`` places a line, from a panel's rows."""
+    # Every panel starts with an empty row for each rung, since a pair may lack one.
+    empty = pd.DataFrame({"rung": [rung for rung in RUNGS if rung in set(table.rung)]})
+    if "seed_min" not in table:
+        table = table.assign(seed_min=table[value], seed_max=table[value])
+    for ax, rows in _panels(table, 4.2):
+        intervals(
+            pd.concat([empty, rows]).replace({"rung": RUNGS}), "rung", series, value, ax, looks
+        )
+        ax.axvline(dashed(rows), color=GREY, ls="--", lw=0.8, zorder=0)
+        ax.set_xlabel(xlabel)
+    plt.gcf().supylabel("What the pool holds", size="medium")
 
 
-def _rungs(table: pd.DataFrame) -> list[str]:
-    return [rung for rung in RUNGS if rung in set(table.rung)]
+def ladder(summary: pd.DataFrame) -> None:
+    """Draw each detector's AUROC on each ``rung``, with a dashed line at MSP's."""
 
+    def of_msp(rows: pd.DataFrame) -> float:
+        return 100 * rows.auroc[rows.detector == "msp"].mean()
 
-def ladder(summary: pd.DataFrame, reference: str = "msp") -> None:
-    """Draw each detector's AUROC on each ``rung``, with a dashed line at the ``reference``."""
-    rungs = _rungs(summary)
-    for ax, rows in _panels(summary, 4.4):
-        on_rung = rows.groupby("rung")
-        offset = (on_rung.cumcount() + 0.5) / on_rung.rung.transform("size") - 0.5
-        rows = rows.assign(y=rows.rung.map(rungs.index) + 0.8 * offset)
-        for name, own in rows.groupby("detector", sort=False):
-            look = style(name)
-            interval_marks(ax, own, "auroc", own.y, ms=4.5, **look)
-            if name == reference:
-                ax.axvline(100 * own.auroc.mean(), color=look["color"], ls="--", lw=0.7, zorder=0)
-        _rung_axis(ax, rungs)
-        ax.set_xlabel("AUROC (%)")
+    _by_rung(summary, "detector", "auroc", "AUROC (%)", of_msp)
 
 
 def entropy_gaps(gaps: pd.DataFrame, margin: float) -> None:
     """Draw the mean entropy ``gap`` on each ``rung``, for the pool and both kinds of test image."""
-    looks = {"Pool": (BLACK, "D"), "ID test images": (ID, "o"), "OOD test images": (OOD, "s")}
-    rungs = _rungs(gaps)
-    for ax, rows in _panels(gaps, 3.3):
-        for place, (name, (colour, marker)) in enumerate(looks.items()):
-            own = rows[rows.images == name]
-            y = own.rung.map(rungs.index) + 0.25 * (place - 1)
-            ax.hlines(y, own.low, own.high, colour, lw=1.1)
-            ax.plot(own.gap, y, ls="", ms=4, color=colour, marker=marker, label=name)
-        ax.axvline(margin, color=GREY, ls="--", lw=0.8, zorder=0)
-        _rung_axis(ax, rungs)
-        ax.set_xlabel("Mean entropy gap (nats)")
+    colours = {"Pool": BLACK, "ID test images": ID, "OOD test images": OOD}
+    looks = {name: {"color": colour} for name, colour in colours.items()}
+    scaled = gaps.assign(**gaps[["gap", "low", "high"]] / 100)  # so that a point is one nat
+    _by_rung(scaled, "images", "gap", "Mean entropy gap (nats)", lambda _: margin, looks)
+
+
+def flagged(rates: pd.DataFrame, target: float) -> None:
+    """Draw the ``rate`` of ID and of OOD images flagged under each ``rule``, on each ``rung``."""
+    looks = {}
+    for images, colour in {"ID": ID, "OOD": OOD}.items():
+        looks[f"{images}, score above 1"] = {"color": colour, "marker": "o", "mfc": "white"}
+        looks[f"{images}, calibrated"] = {"color": colour, "marker": "s"}
+    rates = rates.assign(mark=rates.images + ", " + rates.rule)
+    _by_rung(rates, "mark", "rate", "Test images flagged (%)", lambda _: 100 * target, looks)
 
 
 def shares(summary: pd.DataFrame) -> None:
@@ -95,22 +94,3 @@ def shares(summary: pd.DataFrame) -> None:
                 ax.vlines(100 * own.share, 100 * own.low, 100 * own.high, look["color"], lw=1.1)
                 ax.plot(100 * own.share, 100 * own.auroc, lw=1, ms=4.5, **look)
         ax.set(xlabel="OOD images in the pool (%)", ylabel="AUROC (%)")
-
-
-def flagged(rates: pd.DataFrame, target: float) -> None:
-    """Draw the ``rate`` of ID and of OOD images flagged under each ``rule``, on each ``rung``."""
-    rungs = _rungs(rates)
-    rules = list(rates.rule.unique())
-    for ax, rows in _panels(rates, 3.9):
-        for (kind, rule), own in rows.groupby(["images", "rule"], sort=False):
-            colour, place = {"ID": ID, "OOD": OOD}[kind], rules.index(rule)
-            y = own.rung.map(rungs.index) + 0.7 * ((place + 0.5) / len(rules) - 0.5)
-            ax.hlines(y, 100 * own.low, 100 * own.high, colour, lw=1.1)
-            look: dict[str, Any] = {
-                "marker": "osD^"[place % 4],
-                "mfc": colour if place else "white",
-            }
-            ax.plot(100 * own.rate, y, ls="", ms=4.5, c=colour, label=f"{kind}, {rule}", **look)
-        ax.axvline(100 * target, color=GREY, ls="--", lw=0.8, zorder=0)
-        _rung_axis(ax, rungs)
-        ax.set_xlabel("Test images flagged (%)")

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from oodlib.plots.marks import interval_marks, label_rows, series_style
+from oodlib.plots import intervals, network_name
+from oodlib.plots.marks import one_legend, series_style
 from oodlib.plots.theme import BLACK, BLUE, GREEN, GREY, OOD, set_name, style, title
+from oodlib.plots.trends import trend
 
 #: The columns that name a network, over its seeds.
 NETWORK = ["weights", "backbone", "id"]
@@ -19,27 +19,18 @@ GROUPS = {
     "pretrained": "ImageNet backbones",
     "trained": "Baseline classifiers",
 }
-_NAMES = {
-    "small": "Baseline",
-    "densenet_cifar10": "DenseNet",
-    "densenet_cifar100": "DenseNet",
-    "resnet56_cifar10": "ResNet-56",
-    "resnet18": "ResNet-18",
-    "resnet50": "ResNet-50",
-    "vit_base": "ViT-B",
-    "vit_base_128px": "ViT-B",
-    "dinov2_small": "DINOv2",
-}
 KINDS = {
     "near": {"color": OOD, "marker": "o", "label": "Near OOD"},
     "far": {"color": BLUE, "marker": "s", "label": "Far OOD"},
     "corrupted": {"color": GREEN, "marker": "^", "label": "Corrupted ID"},
 }
+_GAIN = "Gain over the final energy (AUROC points)"
 
 
-def network_name(backbone: object, known: object) -> str:
+def _name(backbone: object, known: object) -> str:
     """Name a network with its ID set, for a figure. A dollar sign in a name stays text."""
-    return f"{_NAMES.get(str(backbone), backbone)}, {set_name(str(known))}".replace("$", r"\$")
+    network = network_name(str(backbone)).partition(",")[0]
+    return f"{network}, {set_name(str(known))}".replace("$", r"\$")
 
 
 def correlations(summary: pd.DataFrame) -> pd.DataFrame:
@@ -102,7 +93,7 @@ def probe_accuracy(probes: pd.DataFrame) -> None:
     for place, (labels, rows) in enumerate(probes.groupby(NETWORK, sort=False)):
         line = 100 * rows.groupby("block").accuracy.mean()
         look = series_style(None, place)
-        look["label"] = network_name(*labels[1:])
+        look["label"] = _name(*labels[1:])
         ax.plot(100 * line.index / line.index.max(), line, lw=1.2, ms=3.5, **look)
     ax.set(xlabel="Depth (% of the blocks read)", ylabel="Probe accuracy (%)", ylim=(0, 101))
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
@@ -112,60 +103,33 @@ def evidence_by_depth(depth: pd.DataFrame) -> None:
     """Draw AUROC against ``block``, in a row for each network and a column for each ``kind``."""
     rows = list(depth.groupby(NETWORK, sort=False))
     kinds = [kind for kind in KINDS if kind in set(depth.kind)]
-    size = 6.4, 0.9 + 1.8 * len(rows)
+    size = 7.2, 0.9 + 1.8 * len(rows)
     figure, axes = plt.subplots(len(rows), len(kinds), figsize=size, sharey=True, squeeze=False)
     for row, (labels, table) in zip(axes, rows, strict=True):
         for ax, kind in zip(row, kinds, strict=True):
-            for name, line in table[table.kind == kind].groupby("detector", sort=False):
-                look = style(str(name))
-                band = 100 * line.low, 100 * line.high
-                ax.fill_between(line.block, *band, color=look["color"], alpha=0.2, lw=0)
-                ax.plot(line.block, 100 * line.auroc, lw=1.2, ms=3.5, clip_on=False, **look)
+            heading = f"{_name(*labels[1:])}: {kind} OOD"
+            trend(
+                table[table.kind == kind], "block", ax=ax, title=heading, ylabel="", ylim=(0, 102)
+            )
             ax.axhline(50, color=GREY, lw=0.8, ls=":")
             ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-            ax.set(title=f"{network_name(*labels[1:])}: {kind} OOD", ylim=(0, 100))
     figure.supxlabel("Block", size=10)
     figure.supylabel("AUROC (%)", size=10)
-    lines = {line.get_label(): line for ax in axes.flat for line in ax.lines[:-1]}
-    figure.legend(lines.values(), lines, loc="outside upper center", ncols=3)
 
 
 def by_group(table: pd.DataFrame, rows: str, value: str = "auroc") -> None:
     """Draw ``value`` on each ``kind`` of shift, in a panel for each group of ``weights``."""
-    panels = [
-        (name, part) for key, name in GROUPS.items() if len(part := table[table.weights == key])
-    ]
-    size = 6.4, 0.8 + len(panels) * (0.35 + 0.25 * table[rows].nunique())
-    figure, axes = plt.subplots(len(panels), figsize=size, sharex=True, squeeze=False)
-    for ax, (name, part) in zip(axes[:, 0], panels, strict=True):
-        _by_kind(ax, part, part[rows].map(title), value)
-        ax.set_title(name)
-    _finish(figure, value)
+    groups = [key for key in GROUPS if key in set(table.weights)]
+    size = 6.4, 0.8 + len(groups) * (0.35 + 0.25 * table[rows].nunique())
+    figure, axes = plt.subplots(len(groups), figsize=size, sharex=True, squeeze=False)
+    for ax, key in zip(axes[:, 0], groups, strict=True):
+        intervals(table[table.weights == key], rows, "kind", value, ax, KINDS)
+        ax.set(title=GROUPS[key], xlabel="")
+    ax.set_xlabel("Mean AUROC (%)" if value == "auroc" else _GAIN)
+    one_legend(figure)
 
 
 def answer(gains: pd.DataFrame) -> None:
     """Draw one detector's gain over the final energy, in a row for each group of ``weights``."""
-    figure, ax = plt.subplots(figsize=(4.8, 2.8))
-    table = pd.concat(gains[gains.weights == key] for key in GROUPS)
-    _by_kind(ax, table, table.weights.map(GROUPS).str.replace(" ", "\n", n=1), "difference")
-    _finish(figure, "difference")
-
-
-def _by_kind(ax: Axes, table: pd.DataFrame, labels: pd.Series, value: str) -> None:
-    names = list(labels.unique())
-    for place, (kind, look) in enumerate(KINDS.items()):
-        if (chosen := table.kind == kind).any():
-            y = labels[chosen].map(names.index).astype(float) + 0.24 * (place - 1)
-            interval_marks(ax, table[chosen], value, y, ms=4.5, **look)
-    label_rows(ax, names)
-    if value == "difference":
-        ax.axvline(0, color=GREY, lw=0.8, zorder=0)
-
-
-def _finish(figure: Figure, value: str) -> None:
-    gain = "Gain over the final energy (AUROC points)"
-    figure.axes[-1].set_xlabel("Mean AUROC (%)" if value == "auroc" else gain)
-    marks = {
-        k: v for ax in figure.axes for v, k in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(marks.values(), marks, loc="outside upper center", ncols=3)
+    table = pd.concat(gains[gains.weights == key].assign(group=GROUPS[key]) for key in GROUPS)
+    intervals(table, "group", "kind", "difference", looks=KINDS).set_xlabel(_GAIN)

@@ -5,7 +5,8 @@ import numpy as np
 import pandas as pd
 
 from oodlib.plots.marks import label_rows
-from oodlib.plots.theme import GREY, pair_names, style
+from oodlib.plots.theme import pair_names, style
+from oodlib.plots.trends import trend
 
 
 def by_pair(table: pd.DataFrame, names: pd.Series) -> None:
@@ -28,17 +29,11 @@ def by_pair(table: pd.DataFrame, names: pd.Series) -> None:
 def power(table: pd.DataFrame) -> None:
     """Draw the share ``caught`` against ``outliers``, in a panel for each count of ``inliers``."""
     panels = list(table.groupby("inliers", sort=False))
-    figure, axes = plt.subplots(1, len(panels), figsize=(6.4, 3.5), sharey=True, squeeze=False)
+    _, axes = plt.subplots(1, len(panels), figsize=(7.2, 3.5), sharey=True, squeeze=False)
     for ax, (inliers, panel) in zip(axes[0], panels, strict=True):
-        for name, rows in panel.groupby("detector", sort=False):
-            look = style(str(name))
-            ends = (100 * rows[end].clip(0, 1) for end in ("low", "high"))
-            ax.fill_between(rows.outliers, *ends, color=look["color"], alpha=0.1, lw=0)
-            ax.plot(rows.outliers, 100 * rows.caught, lw=1.2, ms=4, **look)
+        trend(panel.assign(auroc=panel.caught), "outliers", ax=ax, ylabel="")
         counts = np.sort(panel.outliers.unique())
         ax.set(xscale="log", title=f"Among {inliers:,} ID images", xlabel="OOD images, and share")
         ax.set_xticks(counts, [f"{n}\n{n / (n + inliers):.0%}" for n in counts])
         ax.minorticks_off()
     axes[0, 0].set(ylabel="OOD images caught (%)", ylim=(-2, 102))
-    axes[0, 0].axhline(0, color=GREY, lw=0.6)
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)

@@ -13,7 +13,7 @@ def test_the_ladder_puts_each_auroc_on_its_own_rung_and_pair():
         for place, ood in enumerate("abc")
         for rung, detector, auroc in entries
     )
-    figures.ladder(summary)
+    figures.ladder(summary[(summary.ood != "c") | (summary.rung != "leak")])
     figure = plt.gcf()
     plt.close(figure)
     assert [ax.get_title() for ax in figure.axes] == [f"known vs {ood}" for ood in "abc"]
