@@ -89,7 +89,7 @@ class Detector:
             calibration = _of_known_classes(calibration)
             self._record_ids(calibration)
             self._calibrate(calibration)
-        self.settings_ = copy.deepcopy(self._settings())
+        self.settings_ = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self)}
         return self
 
     def score(self, test: Activations) -> torch.Tensor:
@@ -128,9 +128,6 @@ class Detector:
                 f"{type(self).__name__}'s {name} must be {wanted}, not {getattr(self, name)!r}."
             )
 
-    def _settings(self) -> dict[str, object]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
     def _require(self, activations: Activations, names: tuple[str, ...]) -> dict[str, int]:
         if not isinstance(activations, Activations):
             raise TypeError(
@@ -155,7 +152,7 @@ class Detector:
         name = type(self).__name__
         if not hasattr(self, "settings_"):
             raise RuntimeError(f"{name} is not fitted. Call fit(train) before score.")
-        if changed := [k for k, v in self._settings().items() if v != self.settings_[k]]:
+        if changed := [k for k, v in self.settings_.items() if v != getattr(self, k)]:
             raise RuntimeError(f"{name}'s {', '.join(changed)} changed after fit. Call fit again.")
         self._check_unseen(test)
 

@@ -1,33 +1,12 @@
 """Checks that several detectors share. Each returns why a fit is degenerate, or an empty list."""
 
-from collections.abc import Mapping
-
 import torch
 
 from oodlib.activations import Activations
-from oodlib.detectors.gaussians import Gaussians
 from oodlib.detectors.linalg import CHUNK
 
 #: The share of the training images that a fit may serve badly: the usual false-alarm rate.
 TOLERATED = 0.05
-FOR_FEW_IMAGES = "Give more images, or use 'nearest_neighbour', which is made for few."
-
-
-def singular_covariance(fits: Gaussians | Mapping[str, Gaussians], images: int) -> list[str]:
-    """Check that there were enough images for the covariance of the features, or of each block."""
-    named = {"the features": fits} if isinstance(fits, Gaussians) else fits
-    widths = {name: int(fit.whitening.any(1).sum()) for name, fit in named.items()}
-    widest = max(widths, key=widths.__getitem__)
-    # Each class spends one image on its mean.
-    needed = widths[widest] + len(named[widest].means)
-    if images >= needed:
-        return []
-    where = widest if isinstance(fits, Gaussians) else f"the block {widest!r}"
-    return [
-        f"The covariance of {where} is singular: {widths[widest]} dimensions need {needed} "
-        f"training images, and there are {images}. The distance ignores every direction that "
-        f"those do not span, which is where OOD images differ most. {FOR_FEW_IMAGES}"
-    ]
 
 
 def dominant_feature(features: torch.Tensor, normalised: bool) -> list[str]:

@@ -13,7 +13,6 @@ from oodlib.detectors.gaussians import (
     class_moments,
     moment_about,
     squared_distances,
-    varying,
 )
 from oodlib.detectors.linalg import CHUNK, PANEL, WIDE, l2_normalise, largest, product
 from oodlib.detectors.logits import energy
@@ -31,13 +30,17 @@ class Mahalanobis(InputPerturbation):
     :math:`\min_c (f - m_c)^\top S^+ (f - m_c)`. Higher is more OOD.
 
     :math:`S` is the pooled covariance within classes. Lee et al., 2018, at the last layer only.
+
+    With fewer images than features and classes together, :math:`S` has no inverse, and its
+    correlations are shrunk towards 0 by the OAS rule of Chen et al., 2010. With ``shrink`` off,
+    the distance ignores every direction that the images do not span.
     """
 
     needs, fit_needs = ("features",), ("labels",)
+    shrink: bool = True
 
     def _fit(self, train: Activations) -> None:
-        self.classes_ = Gaussians.fit(train.features, train.labels)
-        self.warnings_ += degeneracy.singular_covariance(self.classes_, len(train))
+        self.classes_ = Gaussians.fit(train.features, train.labels, shrink=self.shrink)
 
     def _of(self, output: torch.Tensor) -> torch.Tensor:
         return self.classes_.nearest(output)
@@ -54,7 +57,6 @@ class MahalanobisPlusPlus(Detector):
 
     def _fit(self, train: Activations) -> None:
         self.classes_ = Gaussians.fit(train.features, train.labels, l2_normalise)
-        self.warnings_ += degeneracy.singular_covariance(self.classes_, len(train))
         self.warnings_ += degeneracy.dominant_feature(train.features, normalised=True)
 
     def _score(self, test: Activations) -> torch.Tensor:
@@ -66,45 +68,31 @@ class RelativeMahalanobis(Detector):
     r"""The Mahalanobis score less the squared distance under one Gaussian for all classes:
     :math:`\min_c d_c^2 - d_0^2`. Higher is more OOD.
 
-    Ren et al., 2021. It needs at least as many training images as features and classes together.
+    Ren et al., 2021. The covariance within classes is :class:`Mahalanobis`'s, and the total one
+    adds that of the class means. Both distances leave out a direction in which no class varies.
     """
 
     needs, fit_needs = ("features",), ("labels",)
 
     def _fit(self, train: Activations) -> None:
         means, shares, within = class_moments(train.features, train.labels, torch.Tensor.double)
-        centre = shares @ means
-        classes, offsets = Gaussians.of(means, within), (means - centre) * shares.sqrt()[:, None]
         if len(means) == 1:
-            self.warnings_.append(
-                "With one class, its two distances are the same and every score is 0. "
-                "Use 'mahalanobis'."
+            raise ValueError(
+                "With one class, RelativeMahalanobis gives every image 0. Use 'mahalanobis'."
             )
-        # The total covariance is that within classes plus that between them: no second pass.
-        total, whitened = within.diagonal() + offsets.square().sum(0), offsets @ classes.whitening
-        outside = (offsets - whitened @ classes.whitening.T @ within).square().sum(0)
-        self.background_: Gaussians | torch.Tensor
-        if (varying(total, means) & (outside > 1e-8 * total)).any():
-            self.classes_ = classes
-            self.background_ = Gaussians.of(centre[None], within + offsets.T @ offsets)
-            self.warnings_.append(
-                f"The covariance within classes is singular (rank {whitened.shape[1]} from "
-                f"{len(train)} images of width {len(centre)}), and the class means differ in "
-                "directions that it lacks. Only the distance that is subtracted sees those, so "
-                f"OOD images can score lower than ID ones. {degeneracy.FOR_FEW_IMAGES}"
-            )
-            return
+        classes, centre = Gaussians.of(means, within, len(train)), shares @ means
+        whitened = ((means - centre) * shares.sqrt()[:, None]) @ classes.whitening
         # The two distances differ only where the class means do, in at most one direction a class,
         # so the other directions can go. In those kept, the background has these precisions.
         _, spread, kept = torch.linalg.svd(whitened, full_matrices=False)
         whitening = classes.whitening @ kept.T
         self.classes_ = Gaussians(centre, whitening, (means - centre) @ whitening)
-        self.background_ = 1 / (1 + spread**2)
+        self.background_: torch.Tensor | Gaussians = 1 / (1 + spread**2)
 
     def _score(self, test: Activations) -> torch.Tensor:
         whitened = self.classes_.whiten(test.features)
         nearest = squared_distances(whitened, self.classes_.means).amin(1)
-        if isinstance(self.background_, Gaussians):
+        if isinstance(self.background_, Gaussians):  # as some stored guards have it
             return nearest - self.background_.nearest(test.features)
         return nearest - whitened.square() @ self.background_
 

@@ -6,7 +6,6 @@ import torch
 
 from oodlib.activations import Activations
 from oodlib.calibration import surprise
-from oodlib.detectors import degeneracy
 from oodlib.detectors.base import Detector
 from oodlib.detectors.distance import KNN, MahalanobisPlusPlus
 from oodlib.detectors.gaussians import Gaussians
@@ -41,7 +40,6 @@ class BlockDistances(Detector):
         self.classes_ = {
             k: Gaussians.fit(v, train.labels, l2_normalise) for k, v in train.blocks.items()
         }
-        self.warnings_ += degeneracy.singular_covariance(self.classes_, len(train))
 
     def _score(self, test: Activations) -> torch.Tensor:
         fits = self.classes_.items()

@@ -97,6 +97,14 @@ def varying(variances: torch.Tensor, means: torch.Tensor) -> torch.Tensor:
     return variances > RANK_TOLERANCE * means.square().amax(0).clamp(max=variances.max())
 
 
+def _shrunk(covariance: torch.Tensor, freedom: int) -> torch.Tensor:
+    """Shrink the correlations towards 0 by the OAS rule (Chen et al., 2010). Variances stay."""
+    variances = covariance.diagonal()
+    square = (covariance.square() / variances / variances[:, None]).mean()
+    share = ((square + 1) / (freedom + 1) / (square - 1 / len(variances))).clamp(max=1)
+    return covariance.lerp(variances.diag(), share)
+
+
 def _whitening(covariance: torch.Tensor) -> torch.Tensor:
     """Return ``W``, of shape ``(D, rank)``, such that ``W @ W.T`` is the pseudo-inverse.
 
@@ -133,6 +141,9 @@ class Gaussians:
     Directions with no variance, such as dead ReLU channels, are dropped: this is the
     pseudo-inverse. The scale of a feature never decides which those are.
 
+    With fewer images than features and classes together, most directions would be dropped only
+    for want of images, and OOD images differ most in those. The covariance is then shrunk.
+
     Attributes:
         origin: The mean of the class means.
         whitening: ``(D, rank)``. It maps offsets from ``origin`` to unit variance.
@@ -147,21 +158,27 @@ class Gaussians:
     def fit(
         cls,
         features: torch.Tensor,
-        labels: torch.Tensor | None = None,
+        labels: torch.Tensor,
         place: Transform = torch.Tensor.double,
+        shrink: bool = True,
     ) -> "Gaussians":
-        """Fit to labelled features, each put through ``place``. No labels mean one Gaussian."""
-        labels = torch.zeros(len(features)) if labels is None else labels
+        """Fit to labelled features, each put through ``place``."""
         means, _, within = class_moments(features, labels, place)
-        return cls.of(means, within)
+        return cls.of(means, within, len(features) if shrink else None)
 
     @classmethod
-    def of(cls, means: torch.Tensor, covariance: torch.Tensor) -> "Gaussians":
-        """Build them from their ``(classes, D)`` means and their shared covariance."""
+    def of(
+        cls, means: torch.Tensor, covariance: torch.Tensor, images: int | None = None
+    ) -> "Gaussians":
+        """Build them from ``(classes, D)`` means, and a covariance from this many ``images``."""
         live = varying(covariance.diagonal(), means)
         if not live.any():
             raise ValueError("The features do not vary within any class: there is no covariance.")
-        of_live = _whitening(covariance[live][:, live])
+        covariance = covariance[live][:, live]
+        # Each class spends one image on its mean.
+        if images is not None and images - len(means) < len(covariance):
+            covariance = _shrunk(covariance, images - len(means))
+        of_live = _whitening(covariance)
         origin, whitening = means.mean(0), of_live.new_zeros(len(live), of_live.shape[1])
         whitening[live] = of_live
         return cls(origin, whitening, (means - origin) @ whitening)

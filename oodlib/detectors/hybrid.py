@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from oodlib.activations import Activations
-from oodlib.detectors import degeneracy
 from oodlib.detectors.base import Detector
 from oodlib.detectors.gaussians import Gaussians
 from oodlib.detectors.linalg import CHUNK
@@ -23,7 +22,6 @@ class HybridAdd(Detector):
 
     def _fit(self, train: Activations) -> None:
         self.classes_ = Gaussians.fit(train.features, train.labels)
-        self.warnings_ += degeneracy.singular_covariance(self.classes_, len(train))
 
     def _calibrate(self, calibration: Activations) -> None:
         parts = torch.cat([self._raw_scores(chunk) for chunk in calibration.chunks(CHUNK)])

@@ -8,7 +8,6 @@ import torch
 from oodlib._utils.names import check_name
 from oodlib.activations import Activations
 from oodlib.calibration import surprise
-from oodlib.detectors import degeneracy
 from oodlib.detectors.base import Detector
 from oodlib.detectors.gaussians import Gaussians
 from oodlib.detectors.linalg import CHUNK
@@ -149,7 +148,6 @@ class LayerMahalanobis(Layered):
     def _fit(self, train: Activations) -> None:
         super()._fit(train)
         self.classes_ = {k: Gaussians.fit(v, train.labels) for k, v in train.blocks.items()}
-        self.warnings_ += degeneracy.singular_covariance(self.classes_, len(train))
 
     def _by_block(self, block: str, test: Activations) -> torch.Tensor:
         return self.classes_[block].nearest(test.blocks[block])

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from sklearn.covariance import oas
 from torch.nn.functional import layer_norm, pad
 
 from oodlib import Activations, detectors, metrics
@@ -42,12 +43,6 @@ DEGENERATE = [
     ("vim", lowered(HEALTHY, 20), "top logit averages -14.*'energy'"),
     ("vim", lowered(HEALTHY, 5.9), "not clearly above 0"),
     ("vim", draw(600, change=lambda f: f[:, :3] @ f[:3]), "rounding error.*lower dimension"),
-    ("relative_mahalanobis", WIDE, "singular .rank 57 from 60 images of width 80"),
-    ("relative_mahalanobis", draw(60, classes=1), "every score is 0"),
-    ("mahalanobis", WIDE, "80 dimensions need 83 training images, and there are 60"),
-    ("mahalanobis_pp", WIDE, "singular"),
-    ("hybrid_add", WIDE, "singular"),
-    ("layer_mahalanobis", WIDE, "block 'b' is singular"),
     ("knn", draw(140, classes=10), "k=50 and classes as small as 14.*k=3"),
     ("knn", replace(draw(60), labels=None), "classes as small as"),
     ("fusion", draw(400, classes=10), "^Fusion: With k=50"),
@@ -129,6 +124,47 @@ def test_a_channel_that_varies_by_rounding_alone_is_dead(name):
         Activations(features=pad(test.features, (0, 1), value=5))
     )
     torch.testing.assert_close(found, silent_fit(name, HEALTHY).score(test))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mahalanobis", "mahalanobis_pp", "relative_mahalanobis", "hybrid_add", "layer_mahalanobis"],
+)
+def test_few_images_still_show_what_lies_outside_their_span(name):
+    known = draw(100, width=80, seed=1)
+    # These have left their class, along a direction in which no training image leaves its own.
+    means = torch.stack([WIDE.features[WIDE.labels == c].mean(0) for c in range(3)])
+    unspanned = torch.linalg.svd(WIDE.features - means[WIDE.labels]).Vh[57:]
+    moved = known.features + 4 * (means.mean(0) - means[known.labels]) @ unspanned.T @ unspanned
+    strange = replace(known, features=moved + 20 * unspanned[0], blocks={"b": moved})
+    fitted = detectors.create(name).fit(WIDE, draw(50, width=80, seed=2))
+    assert metrics.auroc(fitted.score(known), fitted.score(strange)) > 0.9
+
+
+def test_the_shrinkage_is_oas_on_the_correlations_at_any_scale(rng):
+    rows = torch.randn(20, 3, generator=rng).double() @ torch.randn(3, 30, generator=rng).double()
+    spread = rows.square().mean(0).sqrt()
+    expected = torch.from_numpy(oas((rows / spread).numpy(), assume_centered=True)[0])
+    scales = torch.logspace(-3, 3, 30).double()
+    rows = rows / spread * scales
+    whitening = Gaussians.of(0 * rows[:1], rows.T @ rows / 20, images=21).whitening
+    whitening = whitening * scales[:, None]
+    torch.testing.assert_close(whitening @ whitening.T, expected.inverse())
+
+
+@pytest.mark.parametrize(("count", "shrunk"), [(14, True), (15, False)])
+def test_only_a_covariance_that_lacks_images_is_shrunk(count, shrunk):
+    fits = (silent_fit("mahalanobis", HEALTHY[:count], shrink=on) for on in (True, False))
+    assert torch.equal(*(fit.score(HEALTHY[100:]) for fit in fits)) != shrunk
+
+
+def test_relative_mahalanobis_leaves_out_a_feature_that_is_constant_in_each_class():
+    marked = replace(HEALTHY, features=torch.cat([HEALTHY.features, HEALTHY.labels[:, None]], 1))
+    test = draw(50, seed=1)
+    found = silent_fit("relative_mahalanobis", marked).score(
+        Activations(features=pad(test.features, (0, 1), value=100))
+    )
+    torch.testing.assert_close(found, silent_fit("relative_mahalanobis", HEALTHY).score(test))
 
 
 def test_a_singular_covariance_gives_the_pseudo_inverse(rng):
