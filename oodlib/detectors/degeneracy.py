@@ -42,18 +42,6 @@ def small_classes(train: Activations, k: int, detector: str) -> list[str]:
     ]
 
 
-def low_logits(top: torch.Tensor, consequence: str) -> list[str]:
-    """Check the training images' ``top`` logits, for a score that takes them to be positive."""
-    mean, spread = float(top.double().mean()), float(top.double().std(correction=0))
-    if mean > spread / 2:
-        return []
-    return [
-        f"The top logit averages {mean:.3g} on the training images, which is not clearly above "
-        f"0, so {consequence}. Use 'energy' or 'mahalanobis_pp': adding a constant to the logits "
-        "does not affect them."
-    ]
-
-
 def thin_classes(train: Activations, least: int) -> list[str]:
     """Check that the predicted classes have ``least`` correctly classified images to learn from."""
     predicted = train.logits.argmax(1)

@@ -15,7 +15,7 @@ from oodlib.detectors.gaussians import (
     squared_distances,
 )
 from oodlib.detectors.linalg import CHUNK, PANEL, WIDE, l2_normalise, largest, product
-from oodlib.detectors.logits import energy
+from oodlib.detectors.logits import Centred
 from oodlib.detectors.perturbation import InputPerturbation
 
 #: KNN copies training features up to this many bytes. It reads larger ones where they lie.
@@ -98,12 +98,15 @@ class RelativeMahalanobis(Detector):
 
 
 @dataclass(eq=False)
-class ViM(Detector):
+class ViM(Centred):
     r"""Virtual-logit matching: :math:`\alpha r - \log \sum_c e^{z_c}`. Higher is more OOD.
 
     :math:`r` is the length of the features outside their ``dimension`` principal directions, and
     :math:`\alpha` makes it as large as the top logit on training images. Wang et al., 2022. By
     default ``dimension`` is 1000 from a width of 2048, 512 from 768, and half the width below.
+
+    The logits are measured from their mean over the training images, and the bias from its own,
+    so a constant added to every logit changes nothing.
     """
 
     needs = ("features", "logits")
@@ -117,11 +120,11 @@ class ViM(Detector):
         self._expect("dimension", 0 <= kept < width, f"from 0 to {width - 1}")
         if len(train) <= kept:
             raise ValueError(f"ViM needs more than {kept} training images, or a lower dimension.")
+        super()._fit(train)
         weight, bias = train.head()
         # The shortest solution is the pseudo-inverse's, and needs no singular vectors.
-        self.origin_ = (
-            torch.linalg.lstsq(weight, -bias[:, None], driver="gelsd").solution[:, 0].clone()
-        )
+        solution = torch.linalg.lstsq(weight, bias.mean() - bias[:, None], driver="gelsd").solution
+        self.origin_ = solution[:, 0].clone()
         moment = moment_about(self.origin_, train.features, train.labels)
         variances, axes = (part[..., : width - kept] for part in torch.linalg.eigh(moment))
         # Any basis of those directions gives the same length, and this one is 0 above its diagonal.
@@ -133,9 +136,7 @@ class ViM(Detector):
         kind = torch.float32 if rough else torch.float64
         residual = self._residual(train.features, kind).mean(dtype=torch.float64)
         self._expect("dimension", bool(residual > 0), "below the rank of the features")
-        top = train.logits.amax(1).double()
-        self.alpha_ = top.mean() / residual
-        self.warnings_ += degeneracy.low_logits(top, "the residual counts backwards or not at all")
+        self.alpha_ = self._top(train.logits).mean() / residual
         if residual < 1e-6 * moment.trace().sqrt():
             self.warnings_.append(
                 f"Outside their {kept} principal directions, the training features hold only "
@@ -156,7 +157,7 @@ class ViM(Detector):
         return torch.cat(lengths)
 
     def _score(self, test: Activations) -> torch.Tensor:
-        return self.alpha_ * self._residual(test.features) + energy(test.logits)
+        return self.alpha_ * self._residual(test.features) + self._energy(test.logits)
 
 
 @dataclass(eq=False)

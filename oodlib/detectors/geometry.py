@@ -9,7 +9,7 @@ from oodlib.detectors import degeneracy
 from oodlib.detectors.base import Detector
 from oodlib.detectors.gaussians import mean_row, principal_axes, squared_distances
 from oodlib.detectors.linalg import l2_normalise, largest, product
-from oodlib.detectors.logits import energy
+from oodlib.detectors.logits import Centred
 
 #: The least length that a score is divided by.
 EPSILON = 1e-12
@@ -73,13 +73,14 @@ class NCI(Detector):
 
 
 @dataclass(eq=False)
-class NECO(Detector):
+class NECO(Centred):
     r"""The share of the standardised features :math:`h` that lies along their first ``dimension``
     principal axes :math:`P`: :math:`-\lVert P h \rVert / \lVert h \rVert`. Higher is more OOD.
 
     Ben Ammar et al., 2024. They choose the dimension for each network; by default it is the least
     that holds 90% of the variance. For a transformer they multiply by the largest logit: set
-    ``max_logit``. For DeiT and Swin they also divide by the length of the raw features; we do not.
+    ``max_logit``, which measures it from the mean training logit. For DeiT and Swin they also
+    divide by the length of the raw features; we do not.
     """
 
     needs_level = True
@@ -101,14 +102,13 @@ class NECO(Detector):
         # As in scikit-learn's StandardScaler, which the authors use, a dead channel is not scaled.
         self.axes_, self.spread_ = axes[:, :kept].clone(), spread.nan_to_num(posinf=1)
         if self.max_logit:
-            top = train.logits.amax(1)
-            self.warnings_ += degeneracy.low_logits(top, "the share counts backwards or not at all")
+            super()._fit(train)
 
     def _score(self, test: Activations) -> torch.Tensor:
         centred = _centred(test.features, self.mean_)
         inside = product(centred, self.axes_).norm(dim=1)
         share = inside / centred.div_(self.spread_).norm(dim=1).clamp(min=EPSILON)
-        return -share * test.logits.amax(1) if self.max_logit else -share
+        return -share * self._top(test.logits) if self.max_logit else -share
 
 
 @dataclass(eq=False)
@@ -129,12 +129,13 @@ class GradNorm(Detector):
 
 
 @dataclass(eq=False)
-class NNGuide(Detector):
+class NNGuide(Centred):
     r"""The energy :math:`E`, guided by confident neighbours: :math:`E` times the mean of the ``k``
     largest :math:`-E_i \cos(f, f_i)` over training images :math:`i`. Higher is more OOD.
 
     Park et al., 2023. It keeps at most ``bank_size`` training images, drawn at random. The defaults
-    are the authors': 10 neighbours, where OpenOOD takes 100, and 1% of ImageNet.
+    are the authors': 10 neighbours, where OpenOOD takes 100, and 1% of ImageNet. The logits are
+    measured from their mean over the training images.
     """
 
     needs = ("features", "logits")
@@ -146,20 +147,19 @@ class NNGuide(Detector):
         self._expect("bank_size", self.bank_size >= 1, "at least 1")
 
     def _fit(self, train: Activations) -> None:
+        super()._fit(train)
         order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
         bank = Activations(features=train.features, logits=train.logits, labels=train.labels)
         bank = bank[order[: self.bank_size]]
         self._expect("k", 1 <= self.k <= len(bank), f"from 1 to the {len(bank)} training images")
-        self.bank_ = l2_normalise(bank.features).float().mul_(-energy(bank.logits).float()[:, None])
+        confidences = -self._energy(bank.logits).float()
+        self.bank_ = l2_normalise(bank.features).float().mul_(confidences[:, None])
         self.warnings_ += degeneracy.small_classes(bank, self.k, "nnguide")
         self.warnings_ += degeneracy.dominant_feature(bank.features, normalised=True)
-        self.warnings_ += degeneracy.low_logits(
-            bank.logits.amax(1), "the most similar training images do not guide it most"
-        )
 
     def _score(self, test: Activations) -> torch.Tensor:
         guidance = [
             largest(queries @ self.bank_.T, self.k)[0].mean(1, dtype=torch.float64)
             for queries in l2_normalise(test.features).float().split(512)
         ]
-        return energy(test.logits) * torch.cat(guidance)
+        return self._energy(test.logits) * torch.cat(guidance)

@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 
 from oodlib.activations import Activations
 from oodlib.detectors.base import Detector
+from oodlib.detectors.gaussians import mean_row
 from oodlib.detectors.linalg import CHUNK
 from oodlib.detectors.perturbation import InputPerturbation
 
@@ -34,6 +35,26 @@ def energy(logits: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
     gaps = logits.to(torch.float64, copy=True).sub_(top)
     odds = (gaps if temperature == 1 else gaps.div_(temperature)).exp_()
     return -top[:, 0] - temperature * odds.sum(1).log()
+
+
+@dataclass(eq=False)
+class Centred(Detector):
+    """A detector that multiplies by a logit, and so measures it from the mean training logit.
+
+    A constant added to every logit leaves the classifier as it was, yet could turn such a score
+    round. Training by cross-entropy with weight decay, as in the papers, leaves that mean near 0.
+    """
+
+    level_ = 0.0  # a stored guard that has none reads the logits as they are
+
+    def _fit(self, train: Activations) -> None:
+        self.level_ = float(mean_row(train.logits).mean())
+
+    def _top(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.amax(1).double() - self.level_
+
+    def _energy(self, logits: torch.Tensor) -> torch.Tensor:
+        return energy(logits) + self.level_
 
 
 @dataclass(eq=False)

@@ -101,10 +101,12 @@ class SCALE(_Shaping):
                 "It assumes features of 0 or more, but some are negative, so the ratio of their "
                 "sums means little. Use 'react' or 'energy'."
             )
-        sample = train.features[:: len(train) // CHUNK + 1].double()
-        self.warnings_ += degeneracy.low_logits(
-            self._head(sample).amax(1), "scaling an ID image's features up does not raise it"
-        )
+        top = self._head(train.features[:: len(train) // CHUNK + 1].double()).amax(1)
+        if top.mean() <= top.std(correction=0) / 2:
+            self.warnings_.append(
+                f"Without the bias, the top logit averages {top.mean():.3g}, which is not clearly "
+                "above 0, so scaling an ID image's features up does not raise it. Use 'energy'."
+            )
 
     def _shaped_logits(self, features: torch.Tensor) -> torch.Tensor:
         width = features.shape[1]

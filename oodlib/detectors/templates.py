@@ -12,6 +12,7 @@ from oodlib.detectors import degeneracy, rankings
 from oodlib.detectors.base import Detector
 from oodlib.detectors.gaussians import class_means
 from oodlib.detectors.linalg import CACHED_ROWS, CHUNK
+from oodlib.detectors.logits import Centred
 
 #: OpenMax's authors fit with libMR, which first moves a tail's smallest distance to a fixed place.
 WEIBULL_SHIFT = 10_000
@@ -72,7 +73,7 @@ class KLMatching(Detector):
 
 
 @dataclass(eq=False)
-class OpenMax(Detector):
+class OpenMax(Centred):
     r"""The log-odds of an added class "unknown":
     :math:`\sum_c w_c z_c - \log \sum_c e^{(1 - w_c) z_c}`. Higher is more OOD.
 
@@ -81,7 +82,8 @@ class OpenMax(Detector):
     the logits of its correctly classified training images. :math:`F_c` is a Weibull distribution,
     fitted to the ``tail`` largest of their distances, or 1 if it has fewer than three. Bendale and
     Boult, 2016, with OpenOOD's distance and defaults. The authors' code takes 10 classes, and adds
-    the cosine distance to 1/200 of the Euclidean.
+    the cosine distance to 1/200 of the Euclidean. The logits are measured from their mean over the
+    training images.
     """
 
     needs, fit_needs = ("logits",), ("labels",)
@@ -94,6 +96,7 @@ class OpenMax(Detector):
         self._expect("top", self.top >= 1, "at least 1")
 
     def _fit(self, train: Activations) -> None:
+        super()._fit(train)
         correct = rankings.correct_rows(train.logits, train.labels)
         self.means_ = _means_of(train.logits, correct)
         weibulls = []
@@ -102,9 +105,6 @@ class OpenMax(Detector):
             weibulls.append(_fit_weibull(np.sort(distances.numpy())[-self.tail :]))
         self.weibulls_ = torch.tensor(weibulls, dtype=torch.float64)
         self.warnings_ += degeneracy.thin_classes(train, 3)
-        self.warnings_ += degeneracy.low_logits(
-            train.logits.amax(1), "a class that gives up a share of it does not lose by that"
-        )
 
     def _score(self, test: Activations) -> torch.Tensor:
         logits = test.logits.double()
@@ -113,6 +113,7 @@ class OpenMax(Detector):
         least, shape, log_scale = self.weibulls_[classes].unbind(2)
         logs = ((distances - least) / WEIBULL_SHIFT).clamp(min=-1).log1p()
         cdf = -(-(shape * (logs - log_scale)).exp()).expm1()
+        logits, top = logits - self.level_, top - self.level_
         given_up = top * cdf * (1 - torch.arange(top.shape[1]).double() / top.shape[1])
         return given_up.sum(1) - logits.scatter(1, classes, top - given_up).logsumexp(1)
 

@@ -29,7 +29,7 @@ def scaled(factor):
 
 
 def lowered(train, by):
-    return replace(train, logits=train.logits - by, bias=torch.full([3], -float(by)))
+    return replace(train, logits=train.logits.double() - by, bias=torch.arange(3) / 4 - by)
 
 
 def silent_fit(name, train, **settings):
@@ -40,8 +40,6 @@ def silent_fit(name, train, **settings):
 HEALTHY, WIDE = draw(600), draw(60, width=80)
 LOPSIDED = draw(600, change=scaled(1e6))
 DEGENERATE = [
-    ("vim", lowered(HEALTHY, 20), "top logit averages -14.*'energy'"),
-    ("vim", lowered(HEALTHY, 5.9), "not clearly above 0"),
     ("vim", draw(600, change=lambda f: f[:, :3] @ f[:3]), "rounding error.*lower dimension"),
     ("knn", draw(140, classes=10), "k=50 and classes as small as 14.*k=3"),
     ("knn", replace(draw(60), labels=None), "classes as small as"),
@@ -54,7 +52,6 @@ DEGENERATE = [
         for name in ("ash", "scale")
     ),
     ("scale", draw(600, change=lambda f: f - 1), "negative"),
-    *((name, lowered(HEALTHY, 20), "top logit") for name in ("nnguide", "openmax")),
     ("nnguide", draw(40, classes=10), "'nnguide' with k=1"),
     ("dice", replace(HEALTHY, weight=HEALTHY.weight * torch.eye(3, 1)), "67% of the classes"),
     ("she", replace(HEALTHY, labels=0 * HEALTHY.labels), "labels number the logits"),
@@ -76,6 +73,16 @@ def test_a_degenerate_fit_warns_once_at_the_callers_line(name, train, message):
 @pytest.mark.parametrize("name", detectors.names())
 def test_a_healthy_fit_is_silent(name):
     assert silent_fit(name, HEALTHY).warnings_ == []
+
+
+@pytest.mark.parametrize("name", [*sorted({*detectors.names()} - {"odin"}), "neco(max_logit=True)"])
+def test_a_constant_added_to_every_logit_moves_all_scores_alike(name):
+    test = draw(50, seed=1, change=lambda f: f.flip(1))
+    plain, *others = (
+        silent_fit(name, lowered(HEALTHY, by)).score(lowered(test, by)) for by in (0, 5.25, -100)
+    )
+    for scores in others:
+        torch.testing.assert_close(scores - scores[0], plain - plain[0], rtol=1e-5, atol=1e-4)
 
 
 def test_the_k_that_is_advised_works():

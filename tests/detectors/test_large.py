@@ -92,6 +92,7 @@ def test_vim_on_wide_features_and_with_an_older_guards_basis(rng):
     features, weight = torch.rand(1500, 600, generator=rng), torch.rand(4, 600, generator=rng)
     rows = Activations(features=features, logits=features @ weight.T, weight=weight)
     vim, f, z = detectors.create("vim").fit(rows), features.double(), rows.logits.double()
+    z -= z.mean()
     outside = torch.linalg.eigh(f.T @ f).eigenvectors[:, :300]
     residual = (f @ outside).norm(dim=1)
     expected = z.amax(1).mean() / residual.mean() * residual

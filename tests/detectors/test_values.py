@@ -18,6 +18,14 @@ from sklearn.preprocessing import StandardScaler, normalize
 from oodlib import Activations, detectors
 
 
+@pytest.fixture(scope="module")
+def centred(seen):
+    """The same classifier with a mean training logit of 0, which the papers' formulas assume."""
+    train = seen[0]
+    weight, bias = train.weight - train.weight.mean(0), train.bias - train.bias.mean()
+    return [replace(a, logits=a.features @ weight.T + bias, weight=weight, bias=bias) for a in seen]
+
+
 def ours(name, train, test, **settings):
     return detectors.create(name, **settings).fit(train).score(test).numpy()
 
@@ -122,13 +130,11 @@ def test_the_peer_agrees(seen, classifier):
         "energy": peer.EnergyBased(None).predict_logits(z),
         "entropy": peer.Entropy(None).predict_logits(z),
         "knn": peer.KNN(None).fit_features(f, y).predict_features(q),
-        "vim": peer.ViM(None, 24, train.weight, train.bias).fit_features(f, y).predict_features(q),
         "react": peer.ReAct(None, head).fit_feature_maps(f, y).predict_feature_maps(q),
         "ash": peer.ASH(None, head, percentile=0.85).predict_feature_maps(maps),
         "scale": peer.SCALE(None, head, percentile=0.85).predict_feature_maps(maps),
         "fdbd": peer.fDBD(None, classifier.head).fit_features(f).predict_features(q),
         "nci": peer.NCI(None, classifier.head, 1e-4).fit_features(f).predict_features(q),
-        "nnguide": peer.NNGuide(None, head).fit_features(f, y).predict_features(q),
         "she": peer.SHE(None, head).fit_features(f, y).predict_features(q),
         "dice": peer.DICE(None, train.weight, train.bias, 0.9)
         .fit_features(f, y)
@@ -139,6 +145,17 @@ def test_the_peer_agrees(seen, classifier):
         np.testing.assert_allclose(
             ours(name, train, test), scores, rtol=2e-3, atol=2e-3, err_msg=name
         )
+
+
+def test_the_peer_agrees_on_centred_logits(centred):
+    train, _, test = centred
+    rivals = {
+        "vim": peer.ViM(None, 24, train.weight, train.bias),
+        "nnguide": peer.NNGuide(None, lambda f: f.flatten(1) @ train.weight.T + train.bias),
+    }
+    for name, rival in rivals.items():
+        scores = rival.fit_features(train.features, train.labels).predict_features(test.features)
+        np.testing.assert_allclose(ours(name, train, test), scores, rtol=2e-3, atol=2e-3)
 
 
 def test_the_peer_agrees_up_to_its_own_scale(seen, classifier):
@@ -167,7 +184,8 @@ def test_kl_matching_against_the_peer(seen):
 
 def test_openmax_against_the_peer(seen):
     parts = seen[0][seen[0].labels < 4], Activations.concatenate([seen[1][:20], seen[2][:10]])
-    train, test = (Activations(logits=p.logits[:, :4], labels=p.labels) for p in parts)
+    level = parts[0].logits[:, :4].mean()
+    train, test = (Activations(logits=p.logits[:, :4] - level, labels=p.labels) for p in parts)
     # It fits on misclassified images too, and returns the probability of which we give the odds.
     correct = train[train.logits.argmax(1) == train.labels]
     theirs = peer.OpenMax(None, 20, 3).fit_logits(correct.logits.double(), correct.labels)
@@ -212,7 +230,7 @@ def test_neco_against_scikit_learn(count, seen):
         return np.linalg.norm(inside, axis=1) / np.linalg.norm(q, axis=1)
 
     close(ours("neco", train, test), -share(0.9))
-    top = test.logits.amax(1).numpy()
+    top = (test.logits.amax(1).double() - train.logits.double().mean()).numpy()
     close(ours("neco", train, test, dimension=5, max_logit=True), -share(5) * top)
 
 
