@@ -104,6 +104,7 @@ class ViM(Centred):
     :math:`r` is the length of the features outside their ``dimension`` principal directions, and
     :math:`\alpha` makes it as large as the top logit on training images. Wang et al., 2022. By
     default ``dimension`` is 1000 from a width of 2048, 512 from 768, and half the width below.
+    If the training features span no more than that, it is half of their rank.
 
     The logits are measured from their mean over the training images, and the bias from its own,
     so a constant added to every logit changes nothing.
@@ -114,19 +115,20 @@ class ViM(Centred):
     dimension: int | None = None
 
     def _fit(self, train: Activations) -> None:
-        width = train.features.shape[1]
-        default = 1000 if width >= 2048 else 512 if width >= 768 else width // 2
-        kept = default if self.dimension is None else self.dimension
-        self._expect("dimension", 0 <= kept < width, f"from 0 to {width - 1}")
-        if len(train) <= kept:
-            raise ValueError(f"ViM needs more than {kept} training images, or a lower dimension.")
         super()._fit(train)
         weight, bias = train.head()
         # The shortest solution is the pseudo-inverse's, and needs no singular vectors.
         solution = torch.linalg.lstsq(weight, bias.mean() - bias[:, None], driver="gelsd").solution
         self.origin_ = solution[:, 0].clone()
         moment = moment_about(self.origin_, train.features, train.labels)
-        variances, axes = (part[..., : width - kept] for part in torch.linalg.eigh(moment))
+        variances, axes = torch.linalg.eigh(moment)
+        # Beyond the rank there is only rounding error, which alpha would magnify.
+        width, rank = len(moment), int((variances.cumsum(0) > 1e-12 * moment.trace()).sum())
+        usual = 1000 if width >= 2048 else 512 if width >= 768 else width // 2
+        default = usual if usual < rank else rank // 2
+        kept = default if self.dimension is None else self.dimension
+        self._expect("dimension", 0 <= kept < rank, f"below the features' rank of {rank}")
+        variances, axes = variances[: width - kept], axes[:, : width - kept]
         # Any basis of those directions gives the same length, and this one is 0 above its diagonal.
         self.outside_ = torch.linalg.qr(axes.T, mode="r").R.T.contiguous()
         # Rounding errors cancel in a mean, so float32 gives it to 7 digits unless it is tiny.
@@ -135,13 +137,7 @@ class ViM(Centred):
         )
         kind = torch.float32 if rough else torch.float64
         residual = self._residual(train.features, kind).mean(dtype=torch.float64)
-        self._expect("dimension", bool(residual > 0), "below the rank of the features")
         self.alpha_ = self._top(train.logits).mean() / residual
-        if residual < 1e-6 * moment.trace().sqrt():
-            self.warnings_.append(
-                f"Outside their {kept} principal directions, the training features hold only "
-                "rounding error, which alpha magnifies. Use a lower dimension, or 'mahalanobis'."
-            )
 
     def _residual(self, features: torch.Tensor, kind: torch.dtype = torch.float64) -> torch.Tensor:
         origin, panels = self.origin_.to(kind), []

@@ -75,8 +75,9 @@ class TemperatureScaling(Detector):
     r"""MSP at the temperature :math:`T` that makes the labels of held-out images likeliest:
     :math:`-\log \max_c \operatorname{softmax}(z / T)_c`. Higher is more OOD.
 
-    Guo et al., 2017. Where no :math:`T` from 0.001 to 1000 is best, it warns and takes 1.
-    We solve for :math:`T`, where their code and OpenOOD stop within 50 small steps of 1.5.
+    Guo et al., 2017. Where no :math:`T` from 0.001 to 1000 is best, as when every held-out image
+    is classified correctly, it takes 1. We solve for :math:`T`, where their code and OpenOOD stop
+    within 50 small steps of 1.5.
     """
 
     needs = ("logits",)
@@ -98,12 +99,6 @@ class TemperatureScaling(Detector):
         limit, self.temperature_ = math.log(1000), 1.0
         if slope(limit) < 0 < slope(-limit):
             self.temperature_ = math.exp(brentq(slope, -limit, limit))
-        else:
-            self.warnings_.append(
-                f"No temperature is best: the {len(labels)} held-out images are all classified "
-                "correctly, or no better than by chance. It keeps T = 1, which is 'msp'. Calibrate "
-                "on more images that the classifier has not seen."
-            )
 
     def _score(self, test: Activations) -> torch.Tensor:
         return neg_log_msp(test.logits, self.temperature_)

@@ -42,23 +42,22 @@ class KLMatching(Detector):
     Higher is more OOD.
 
     :math:`d_c` is the mean of :math:`p` over the held-out images that are predicted to be of class
-    :math:`c`, where there are any. It needs no labels. Hendrycks et al., 2022.
+    :math:`c` or, if there are none, over such training images. It needs no labels. Hendrycks et
+    al., 2022.
     """
 
     needs = ("logits",)
 
+    def _fit(self, train: Activations) -> None:
+        self.spare_ = train.logits
+
     def _calibrate(self, calibration: Activations) -> None:
-        _, index, counts = calibration.logits.argmax(1).unique(
-            return_inverse=True, return_counts=True
-        )
-        means = class_means(calibration.logits, index, lambda z: z.double().softmax(1))
+        logits, spare = calibration.logits, vars(self).pop("spare_")
+        if len(covered := logits.argmax(1).unique()) < logits.shape[1]:
+            logits = torch.cat([logits, spare[~torch.isin(spare.argmax(1), covered)]])
+        index = logits.argmax(1).unique(return_inverse=True)[1]
+        means = class_means(logits, index, lambda z: z.double().softmax(1))
         self.log_templates_ = means.clamp(min=torch.finfo(means.dtype).tiny).log()
-        # Good and Turing: the share of classes seen once estimates that of classes never seen.
-        if (unseen := int((counts == 1).sum()) / len(index)) > degeneracy.TOLERATED:
-            self.warnings_.append(
-                f"With {len(index)} held-out images, about {unseen:.0%} of ID images will be of a "
-                "class that has no template. Give more, or use 'entropy', which learns nothing."
-            )
 
     def _score(self, test: Activations) -> torch.Tensor:
         rough, scores = self.log_templates_.float().T, []

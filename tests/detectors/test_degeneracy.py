@@ -1,4 +1,4 @@
-"""A fit that is blind gives the right value, or warns. A healthy one is silent."""
+"""An undefined formula gives a sound value or a refusal, and a weak one warns."""
 
 import warnings
 from dataclasses import replace
@@ -40,13 +40,11 @@ def silent_fit(name, train, **settings):
 HEALTHY, WIDE = draw(600), draw(60, width=80)
 LOPSIDED = draw(600, change=scaled(1e6))
 DEGENERATE = [
-    ("vim", draw(600, change=lambda f: f[:, :3] @ f[:3]), "rounding error.*lower dimension"),
     ("knn", draw(140, classes=10), "k=50 and classes as small as 14.*k=3"),
     ("knn", replace(draw(60), labels=None), "classes as small as"),
     ("fusion", draw(400, classes=10), "^Fusion: With k=50"),
     *((name, LOPSIDED, "Feature 7 .*'mahalanobis'") for name in ("knn", "pod", "mahalanobis_pp")),
     ("fusion", LOPSIDED, "Feature 7"),
-    ("react", draw(600, change=lambda f: f * (f > 6)), "every image gets the same score"),
     *(
         (name, replace(HEALTHY, weight=HEALTHY.weight - 1), "top logit")
         for name in ("ash", "scale")
@@ -55,8 +53,6 @@ DEGENERATE = [
     ("nnguide", draw(40, classes=10), "'nnguide' with k=1"),
     ("dice", replace(HEALTHY, weight=HEALTHY.weight * torch.eye(3, 1)), "67% of the classes"),
     ("she", replace(HEALTHY, labels=0 * HEALTHY.labels), "labels number the logits"),
-    ("kl_matching", draw(100, width=50, classes=50), "no template"),
-    ("temperature_scaling", replace(HEALTHY, labels=HEALTHY.logits.argmax(1)), "keeps T = 1"),
     ("excel", draw(100, width=50, classes=50), "fewer than 10 correctly classified"),
     ("rankood_score", replace(HEALTHY, labels=0 * HEALTHY.labels), "labels number the logits"),
 ]
@@ -83,6 +79,43 @@ def test_a_constant_added_to_every_logit_moves_all_scores_alike(name):
     )
     for scores in others:
         torch.testing.assert_close(scores - scores[0], plain - plain[0], rtol=1e-5, atol=1e-4)
+
+
+FLAT = draw(600, change=lambda f: f[:, :4] @ torch.eye(4, 12).add(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "message"),
+    [
+        ("relative_mahalanobis", draw(60, classes=1), "one class"),
+        ("react", draw(600, change=lambda f: f * (f > 6)), "every image the same score"),
+        ("vim(dimension=4)", FLAT, "rank of 4"),
+    ],
+)
+def test_a_fit_that_could_tell_nothing_is_refused(name, train, message):
+    with pytest.raises(ValueError, match=message):
+        detectors.create(name).fit(train)
+
+
+@pytest.mark.parametrize(("train", "half"), [(FLAT, 2), (WIDE[:30], 15)])
+def test_vim_keeps_half_of_a_low_rank(train, half):
+    found, expected = (silent_fit("vim", train, dimension=d).score(train) for d in (None, half))
+    assert torch.equal(found, expected)
+
+
+def test_kl_matching_takes_from_training_the_templates_that_held_out_images_lack():
+    held, test = draw(60, seed=1), draw(50, seed=2)
+    held = held[held.logits.argmax(1) > 0]
+    groups = [a.logits[a.logits.argmax(1) == c] for c, a in enumerate([HEALTHY, held, held])]
+    templates = torch.stack([z.double().softmax(1).mean(0) for z in groups])
+    p = test.logits.double().softmax(1)[:, None]
+    found = detectors.create("kl_matching").fit(HEALTHY, held).score(test)
+    torch.testing.assert_close(found, (p * (p / templates).log()).sum(2).amin(1))
+
+
+def test_the_temperature_is_1_where_none_is_best():
+    faultless = replace(HEALTHY, labels=HEALTHY.logits.argmax(1))
+    assert silent_fit("temperature_scaling", faultless).temperature_ == 1
 
 
 def test_the_k_that_is_advised_works():

@@ -285,7 +285,7 @@ def test_the_head_is_worked_out_from_features_and_logits(name, seen):
         ("energy", {"temprature": 2}, "Did you mean 'temperature'"),
         ("energy", {"temperature": 0}, "must be positive"),
         ("knn", {"k": 601}, "600 training images"),
-        ("vim", {"dimension": 48}, "from 0 to 47"),
+        ("vim", {"dimension": 48}, "below the features' rank"),
         ("react", {"percentile": 0.9}, "from 1 to 100"),
     ],
 )
