@@ -51,7 +51,8 @@ class Detector:
         Args:
             train: Activations of the classifier's training images.
             calibration: Those of ID images that the classifier has not seen. Only detectors that
-                standardise their scores use them. If absent, they hold out a fifth of ``train``.
+                standardise their scores use them. If absent, they hold out a copy of a fifth of
+                ``train``, which the classifier has seen, so their p-values come out too small.
                 Every detector refuses them if some are also in ``train``.
 
         Labels of -1 and +1 are the classes 0 and 1. Otherwise a negative label means no class,

@@ -13,7 +13,8 @@ def shared_images(train: Activations, other: Activations) -> int:
     """Count the images of ``other`` that are also in ``train``.
 
     If both have ids, those decide. Otherwise an image is known by its row of features, or of
-    logits, or of its last block: the first of these that both have.
+    logits, or of its last block: the first of these that both have. That cannot see an image that
+    was augmented or padded differently the second time.
     """
     if train.ids is not None and other.ids is not None:
         return int(torch.isin(other.ids, train.ids).sum())

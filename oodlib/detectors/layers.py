@@ -97,6 +97,8 @@ class LayerEnergy(Layered):
     features if the widths differ. With ``"raw"`` it is the block's activations themselves
     (Guglielmo and Masana, 2025). ``pooling`` is ``"mean"``, ``"max"`` or ``"fisher"``. OOD images
     can have the lower energy at an early block, so Fisher's p-values are two-sided.
+
+    Fitting holds a float32 copy of one block, or with ``"shared"`` the logits in float64.
     """
 
     two_sided = True

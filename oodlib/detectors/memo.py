@@ -19,8 +19,10 @@ _results: ContextVar[dict[Any, Tensors] | None] = ContextVar("oodlib.sharing", d
 def sharing() -> Iterator[None]:
     """Inside ``with sharing():``, detectors share one covariance and one search for neighbours.
 
-    Scores are the same, to rounding. Activations are known by their contents, so they may be
-    edited meanwhile. At most 256 MB is kept, until the block ends.
+    ``mahalanobis``, ``relative_mahalanobis``, ``hybrid_add``, ``vim`` and ``neco`` share the first.
+    ``knn`` at any ``k`` up to 50, ``nearest_neighbour`` and ``fusion`` share the second. Scores are
+    the same, to rounding. Activations are known by their contents, so they may be edited
+    meanwhile. At most 256 MB is kept, until the block ends.
     """
     token = _results.set(_results.get() if active() else {})
     try:

@@ -68,7 +68,8 @@ class RankOODScore(Detector):
     training images that have at least its median number of ranks right. A class with no correct
     image takes the mean of the other references. The median and the default ``gamma`` are our
     choices. The paper retrains the network first (:class:`~oodlib.training.ListMLE`), and fits a
-    weight to each of the :meth:`terms`.
+    weight to each of the :meth:`terms`. It divides the logits as they are, so the penalty depends
+    on their level. It is unreliable with many classes.
 
     Attributes:
         top: How many of the first ranks to read.

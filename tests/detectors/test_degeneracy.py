@@ -71,7 +71,9 @@ def test_a_healthy_fit_is_silent(name):
     assert silent_fit(name, HEALTHY).warnings_ == []
 
 
-@pytest.mark.parametrize("name", [*sorted({*detectors.names()} - {"odin"}), "neco(max_logit=True)"])
+@pytest.mark.parametrize(
+    "name", [*sorted({*detectors.names()} - {"odin", "rankood_score"}), "neco(max_logit=True)"]
+)
 def test_a_constant_added_to_every_logit_moves_all_scores_alike(name):
     test = draw(50, seed=1, change=lambda f: f.flip(1))
     plain, *others = (
