@@ -120,7 +120,8 @@ knn
 # This one rises, as it should. We add three detectors from the pairs lab. *ODIN* is MSP at a high
 # temperature. *Mahalanobis* measures to the nearest class's mean, in units of the classes' spread,
 # and *POD* to some of that class's points. The ceiling is the *Bayes-optimal* detector, which knows
-# both densities.
+# both densities. With very few points, the library would shrink Mahalanobis's covariance. We turn
+# that off, to see how the plain formula fails.
 
 # %%
 def all_scores(toy, train, points):
@@ -128,7 +129,7 @@ def all_scores(toy, train, points):
         "msp": create("msp"),
         "odin_no_noise": create("odin", noise=0),
         "energy": create("energy"),
-        "mahalanobis": create("mahalanobis"),
+        "mahalanobis": create("mahalanobis", shrink=False),
         "knn": create("knn", k=min(50, max(1, len(train) // 10)), normalise=False),
         "pod": create("pod"),
     }
@@ -337,8 +338,9 @@ real, rows = Scoreboard(), []
 for full, low in zip(fulls, lows, strict=True):
     real.evaluate(full, "msp", fit="all images")
     for way, (trial, train) in ways_to_fit(full, low).items():
-        for name in ["mahalanobis", "pod"]:
-            real.record(trial, name, create(name).fit(train).score, fit=way)
+        plain = create("mahalanobis", shrink=False)
+        real.record(trial, "mahalanobis", plain.fit(train).score, fit=way)
+        real.record(trial, "pod", create("pod").fit(train).score, fit=way)
         spare = (len(train) - len(train.labels.unique())) / train.features.shape[1]
         rows.append({"id": full.id, "fit": way, "images": len(train), "per_feature": spare})
 run.table("fit_sizes", pd.DataFrame(rows).drop_duplicates())

@@ -70,7 +70,8 @@ def test_three_points_leave_mahalanobis_blind_in_one_direction():
     points, labels = toys.few(3).id.sample(3, np.random.default_rng(0), balanced=True)
     seen = points[2] - points[0]
     across = np.array([-seen[1], seen[0]]) / np.linalg.norm(seen)
-    detector = detectors.create("mahalanobis").fit(Activations(features=points, labels=labels))
+    detector = detectors.create("mahalanobis", shrink=False)
+    detector.fit(Activations(features=points, labels=labels))
     blind, sighted = detector.score(
         Activations(features=points[1] + 100 * np.array([across, seen]))
     )
