@@ -1,4 +1,4 @@
-"""Checks that several detectors share. Each returns why a fit is degenerate, or an empty list."""
+"""Checks that several detectors share. A list holds the reasons to doubt a fit."""
 
 import torch
 
@@ -40,6 +40,11 @@ def small_classes(train: Activations, k: int, detector: str) -> list[str]:
         "is in another class, as far away as an OOD image's. "
         f"Use {detector!r} with k={max(1, size // 4)}."
     ]
+
+
+def clearly_positive(top: torch.Tensor) -> bool:
+    """Whether the training images' ``top`` logits suit a score that takes them to be positive."""
+    return bool(top.mean() > top.std(correction=0) / 2)
 
 
 def thin_classes(train: Activations, least: int) -> list[str]:

@@ -102,7 +102,7 @@ class SCALE(_Shaping):
                 "sums means little. Use 'react' or 'energy'."
             )
         top = self._head(train.features[:: len(train) // CHUNK + 1].double()).amax(1)
-        if top.mean() <= top.std(correction=0) / 2:
+        if not degeneracy.clearly_positive(top):
             self.warnings_.append(
                 f"Without the bias, the top logit averages {top.mean():.3g}, which is not clearly "
                 "above 0, so scaling an ID image's features up does not raise it. Use 'energy'."

@@ -12,7 +12,6 @@ from oodlib.detectors import degeneracy, rankings
 from oodlib.detectors.base import Detector
 from oodlib.detectors.gaussians import class_means
 from oodlib.detectors.linalg import CACHED_ROWS, CHUNK
-from oodlib.detectors.logits import Centred
 
 #: OpenMax's authors fit with libMR, which first moves a tail's smallest distance to a fixed place.
 WEIBULL_SHIFT = 10_000
@@ -72,7 +71,7 @@ class KLMatching(Detector):
 
 
 @dataclass(eq=False)
-class OpenMax(Centred):
+class OpenMax(Detector):
     r"""The log-odds of an added class "unknown":
     :math:`\sum_c w_c z_c - \log \sum_c e^{(1 - w_c) z_c}`. Higher is more OOD.
 
@@ -81,8 +80,8 @@ class OpenMax(Centred):
     the logits of its correctly classified training images. :math:`F_c` is a Weibull distribution,
     fitted to the ``tail`` largest of their distances, or 1 if it has fewer than three. Bendale and
     Boult, 2016, with OpenOOD's distance and defaults. The authors' code takes 10 classes, and adds
-    the cosine distance to 1/200 of the Euclidean. The logits are measured from their mean over the
-    training images.
+    the cosine distance to 1/200 of the Euclidean. It refuses top logits that are not clearly
+    positive, since a class would gain by giving up a share.
     """
 
     needs, fit_needs = ("logits",), ("labels",)
@@ -95,7 +94,11 @@ class OpenMax(Centred):
         self._expect("top", self.top >= 1, "at least 1")
 
     def _fit(self, train: Activations) -> None:
-        super()._fit(train)
+        if not degeneracy.clearly_positive(train.logits.amax(1).double()):
+            raise ValueError(
+                "OpenMax takes a share from the top logits, but they are not clearly above 0. "
+                "Use 'energy' or 'vim', which a constant added to the logits does not affect."
+            )
         correct = rankings.correct_rows(train.logits, train.labels)
         self.means_ = _means_of(train.logits, correct)
         weibulls = []
@@ -112,7 +115,6 @@ class OpenMax(Centred):
         least, shape, log_scale = self.weibulls_[classes].unbind(2)
         logs = ((distances - least) / WEIBULL_SHIFT).clamp(min=-1).log1p()
         cdf = -(-(shape * (logs - log_scale)).exp()).expm1()
-        logits, top = logits - self.level_, top - self.level_
         given_up = top * cdf * (1 - torch.arange(top.shape[1]).double() / top.shape[1])
         return given_up.sum(1) - logits.scatter(1, classes, top - given_up).logsumexp(1)
 

@@ -71,9 +71,10 @@ def test_a_healthy_fit_is_silent(name):
     assert silent_fit(name, HEALTHY).warnings_ == []
 
 
-@pytest.mark.parametrize(
-    "name", [*sorted({*detectors.names()} - {"odin", "rankood_score"}), "neco(max_logit=True)"]
-)
+ANY_LEVEL = sorted({*detectors.names()} - {"odin", "openmax", "rankood_score"})
+
+
+@pytest.mark.parametrize("name", [*ANY_LEVEL, "neco(max_logit=True)"])
 def test_a_constant_added_to_every_logit_moves_all_scores_alike(name):
     test = draw(50, seed=1, change=lambda f: f.flip(1))
     plain, *others = (
@@ -91,6 +92,7 @@ FLAT = draw(600, change=lambda f: f[:, :4] @ torch.eye(4, 12).add(1))
     [
         ("relative_mahalanobis", draw(60, classes=1), "one class"),
         ("react", draw(600, change=lambda f: f * (f > 6)), "every image the same score"),
+        ("openmax", lowered(HEALTHY, 20), "not clearly above 0"),
         ("vim(dimension=4)", FLAT, "rank of 4"),
     ],
 )

@@ -184,8 +184,7 @@ def test_kl_matching_against_the_peer(seen):
 
 def test_openmax_against_the_peer(seen):
     parts = seen[0][seen[0].labels < 4], Activations.concatenate([seen[1][:20], seen[2][:10]])
-    level = parts[0].logits[:, :4].mean()
-    train, test = (Activations(logits=p.logits[:, :4] - level, labels=p.labels) for p in parts)
+    train, test = (Activations(logits=p.logits[:, :4], labels=p.labels) for p in parts)
     # It fits on misclassified images too, and returns the probability of which we give the odds.
     correct = train[train.logits.argmax(1) == train.labels]
     theirs = peer.OpenMax(None, 20, 3).fit_logits(correct.logits.double(), correct.labels)
