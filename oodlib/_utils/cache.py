@@ -69,7 +69,8 @@ def read(path: Path) -> tuple[Tensors, dict[str, str]]:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # A copy is aligned as a new tensor is. Otherwise a product's last bit could differ.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         version = int(header.get("format_version", 0))
     except (SafetensorError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error

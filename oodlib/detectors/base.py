@@ -34,6 +34,8 @@ class Detector:
     sees: ClassVar[str] = "id"
     #: Whether it reads how large a row's logits are, which their softmax does not tell.
     needs_level: ClassVar[bool] = False
+    #: Whether it was fitted on true logits, so that probabilities would get wrong scores.
+    has_logits_ = False
 
     def __init_subclass__(cls) -> None:
         for name in ("needs", "fit_needs"):
@@ -74,6 +76,7 @@ class Detector:
         self.widths_ = self._require(train, self.needs)
         if "logits" in self.needs:
             check_logits(train.logits, type(self).__name__, self.needs_level)
+            self.has_logits_ = True
         if calibration is not None:
             self._check_disjoint(train, calibration)
             calibration = numbered_alike(calibration, train)
@@ -161,6 +164,8 @@ class Detector:
         name = type(self).__name__
         if (widths := self._require(activations, self.needs)) != self.widths_:
             raise ValueError(f"{name} was fitted on the widths {self.widths_}, but got {widths}.")
+        if self.has_logits_ and len(activations) > 1:  # one row can sum to 1 by chance
+            check_logits(activations.logits, name, needs_level=False)
         if activations.ids is not None and (again := torch.isin(activations.ids, self.seen_).sum()):
             raise ValueError(
                 f"{name} was fitted on {again} of these images. That overlap flatters a detector: "

@@ -49,3 +49,8 @@ def test_a_cache_that_cannot_be_written_says_so(compute, empty_cache):
     empty_cache.write_text("a file, where the folder should be")
     with pytest.raises(OSError, match="OODLIB_CACHE"):
         cache.tensors("kind", "a", compute)
+
+
+def test_what_is_read_is_aligned_as_a_new_tensor_is(tmp_path):
+    cache.write(tmp_path / "a", {name: torch.rand(3) for name in "abc"})
+    assert [t.data_ptr() % 64 for t in cache.read(tmp_path / "a")[0].values()] == [0, 0, 0]

@@ -291,3 +291,10 @@ def test_the_head_is_worked_out_from_features_and_logits(name, seen):
 def test_bad_names_and_settings(name, settings, message, seen):
     with pytest.raises(ValueError, match=message):
         detectors.create(name, **settings).fit(seen[0])
+
+
+def test_probabilities_are_not_scored_as_the_logits_that_were_fitted():
+    logits = torch.randn(20, 5, generator=torch.Generator().manual_seed(0))
+    fitted = detectors.create("energy").fit(Activations(logits=logits))
+    with pytest.raises(ValueError, match="probabilities as logits"):
+        fitted.score(Activations(logits=logits.softmax(1)))
