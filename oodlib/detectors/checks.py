@@ -1,6 +1,7 @@
 """What every detector must do. :func:`check_detector` runs all of these checks on any detector."""
 
 import copy
+import inspect
 import re
 import warnings
 from collections import OrderedDict
@@ -61,8 +62,8 @@ class Checks:
 
     def check_the_settings_are_fields(self) -> None:
         own = vars(type(self.fitted))
-        declared = [name for name in own.get("__annotations__", ()) if name in own]
-        settings = [name for name in declared if name not in ("needs", "fit_needs", "sees")]
+        declared = [name for name in inspect.get_annotations(type(self.fitted)) if name in own]
+        settings = [name for name in declared if name not in vars(Detector)]
         assert not settings or "__dataclass_fields__" in own, f"{settings} need @dataclass"
 
     def check_one_float64_score_an_image(self) -> None:

@@ -363,7 +363,8 @@ def test_imagenet_sample_is_centre_cropped_webp_in_wordnet_order(served):
     assert names(path) == first(files, [1, 0])
     assert parquet.class_names(path) == ("n01440764 tench", "n01484850 great white shark")
     image, _ = next(parquet.read(path))
-    assert (image.format, image.mode, image.size) == ("WEBP", "RGB", (224, 224))
+    stored = pq.read_table(path)["image"][0]["bytes"].as_py()
+    assert (stored[8:12], image.mode, image.size) == (b"WEBP", "RGB", (224, 224))
     assert np.allclose(image, 200, atol=3)
 
 

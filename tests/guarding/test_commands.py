@@ -348,9 +348,9 @@ def test_mistakes_are_named(home, tmp_path):
     shutil.copy(image, album(tmp_path / "loose", 4))
     shutil.copytree(known, tmp_path / "twins")
     shutil.copy(image, tmp_path / "twins" / "café au lait")
-    Guard.fit(torch.nn.Identity(), torch.ones(1, 2), torch.rand(19, 2), detector="msp").save(
-        tmp_path / "py"
-    )
+    Guard.fit(
+        torch.nn.Identity(), torch.ones(1, 2), torch.rand(19, 2), detector="msp", output="logits"
+    ).save(tmp_path / "py")
     cases = {
         "at least 139 different images": [
             "fit",
