@@ -19,7 +19,8 @@ from oodlib._utils.spreadsheets import Row
 
 #: NumPy or Arrow arrays, by name. Columns that have no names are numbered from "0".
 Columns = dict[str, Any]
-SUFFIXES = (".csv", ".tsv", ".npy", ".npz", ".parquet")
+_TEXT = (".csv", ".tsv", ".txt")
+SUFFIXES = (*_TEXT, ".npy", ".npz", ".parquet")
 _NUMBER = re.compile(r"(?a)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 #: A number with either decimal mark, or a vector that starts with one.
 _NUMERIC = re.compile(r"(?as)[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?|\[\s*[-+.\d].*")
@@ -36,7 +37,7 @@ def read(path: Path, one_column: bool = False) -> Columns:
         raise ValueError(f"{path} must be a file that ends in one of {', '.join(SUFFIXES)}.")
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path.absolute()}.")
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if path.suffix.lower() in _TEXT:
         pairs = _text(path, ",;\t" if one_column else ",;\t ")
     else:
         try:

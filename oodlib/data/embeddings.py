@@ -32,7 +32,7 @@ def read_embeddings(
     ignore: Names = None,
     like: Activations | None = None,
 ) -> Activations:
-    """Read a ``.npy``, ``.npz``, ``.csv``, ``.tsv`` or ``.parquet`` file with a row for each input.
+    """Read a ``.npy``, ``.npz`` or ``.parquet`` file, or a text table, with a row for each input.
 
     Columns, or the arrays of an ``.npz``, are given by name, by a pattern such as ``"emb_*"``, or
     by a list of those. Columns with no names are numbered from 0, and one such column alone is one

@@ -30,7 +30,7 @@ def csv(folder, text, name="a.csv"):
         ("a.parquet", lambda p: FRAME.set_axis([5, 3, 9, 1, 0, 7]).to_parquet(p)),
         ("a.parquet", lambda p: VECTORS.astype({"label": "category"}).to_parquet(p)),
         ("a.csv", lambda p: FRAME.to_csv(p, sep=";", decimal=",", index=False)),
-        ("a.csv", lambda p: FRAME.to_csv(p, sep="\t", encoding="utf-16", index=False)),
+        ("a.txt", lambda p: FRAME.to_csv(p, sep="\t", encoding="utf-16", index=False)),
         ("a.csv", lambda p: p.write_text("sep=;\n" + FRAME.to_csv(sep=";", index=False))),
         ("a.csv", lambda p: p.write_text("Run,7\n\nMy data,,\n" + FRAME.to_csv(index=False))),
         ("a.csv", lambda p: p.write_text(FRAME.to_string(index=False, float_format="%.9g"))),
