@@ -43,6 +43,7 @@ def test_an_export_gives_its_students(text, column, names, encoding, tmp_path):
         "NAME\tid\nDoe,\u00a0J\t1\n007\t2\nNA\t3\n",
         'sep=;\nname;id\n"Doe, J" ;1\n007;2\nNA;3\nTotal:;3\n',
         'name\n"Doe, J"\n007\nNA\n\nTotal: 3\n',
+        'name\n"Doe, J"\n007\nNA\n3 students\n',
         'name,note\n"Doe, J","two\nlines"\n007,\nNA,\n',
     ],
 )

@@ -25,7 +25,9 @@ _IDS = re.compile(
     r"|(student[ _])?e-?mail([ _]address)?|username|login"
 )
 #: How the rows start that gradebooks and spreadsheets put below the students.
-_FOOTER = re.compile(r"(?i)student, test|(grand )?(totals?|sum|count|average)( ?\d.*)?|.*:( .*)?")
+_FOOTER = re.compile(
+    r"(?i)student, test|(grand )?(totals?|sum|count|average)( ?\d.*)?|\d+ students?\b.*|.*:( .*)?"
+)
 #: For each name, the student's entries in those columns.
 Students = dict[str, dict[str, str]]
 log = logging.getLogger(__name__)
