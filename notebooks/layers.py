@@ -10,8 +10,8 @@
 # # Lab: energy at every layer
 #
 # The energy score reads only the last layer of a classifier. This lab takes an energy at every
-# block, pools those energies in the best way that it can find, and asks whether that beats the last
-# layer alone.
+# *block*, or group of layers, pools those energies in the best way that it can find, and asks
+# whether that beats the last layer alone.
 #
 # ## Parameters
 
@@ -90,7 +90,8 @@ print(f"AUROC {metrics.auroc(energy(known.logits), energy(unknown.logits)):.1%}"
 
 # %% [markdown]
 # That is the figure to beat. But a block gives a map of activations, and no logits. So there are
-# three *readings* of "energy at a block". Only the shaded boxes are fitted, on ID training images.
+# three *readings* of "energy at a block": through a new linear head, the *probe*; through the
+# network's own head, *shared*; or of the *raw* activations. Only shaded boxes are fitted, on ID data.
 
 # %% mystnb={"image": {"alt": "Diagram of three routes from a block's activations to an energy: probe, shared head and raw."}}
 layers_figures.readings_diagram()
@@ -137,8 +138,8 @@ print(f"AUROC {metrics.auroc(fisher(known), fisher(unknown)):.1%}")
 #
 # ## Part two: the study
 #
-# `read` runs a classifier over its ID images and its *shifts*. They are the near and far OOD sets,
-# and any `corruptions`: ID test images with noise, blur or less contrast.
+# `read` runs a classifier over its ID images and its *shifts*: *near* OOD sets, of the same kind as
+# the ID set, *far* ones, and any `corruptions`, which are ID images with noise, blur or less contrast.
 
 # %%
 def read(trial, weights, name, corruptions=()):
@@ -151,8 +152,8 @@ def read(trial, weights, name, corruptions=()):
     return layers.Network.read(trial, close, tuning_images, corrupted, weights, name)
 
 # %% [markdown]
-# We read our own classifiers, any published ones, and the backbones. A backbone stays frozen, under
-# a new linear head for the ID classes. We keep its *native* head, if it has one, for a control.
+# We read our own classifiers, any published ones, and *backbones*: pretrained networks, frozen under
+# a new linear head for the ID classes. We keep a backbone's *native* head, if any, for a control.
 
 # %%
 trained = [read(trial, "trained", setup.name, STRENGTHS) for trial in trials]
@@ -314,8 +315,8 @@ layers_figures.by_group(run.table("mean_gains", board.compare(matches, GROUP)), 
 #
 # ### Controls
 #
-# The source read *every* block, and perhaps chose none. So we also score each rule on them all, and
-# the library's `layer_energy` of part one, which leaves the final energy out.
+# The claim's source read *every* block, and perhaps chose none. So we also score each rule on them
+# all, and the library's `layer_energy` of part one, which leaves the final energy out.
 
 # %% mystnb={"image": {"alt": "The gain over the final energy of each reading and rule, on every block."}}
 controls = Scoreboard()

@@ -234,7 +234,7 @@ for trial in low:
             run.note(f"With low data on {trial.id}, {name} is left out. {error}")
 
 # %% [markdown]
-# Noise takes more passes, so only our network gets it. Mahalanobis can use it too. To *tune* either
+# ODIN's noise is slow, so only our network gets it. Mahalanobis can add noise too. To *tune* either
 # detector, we try each setting on held-out ID and OOD images, and never on a test image.
 
 # %%
