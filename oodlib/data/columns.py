@@ -115,7 +115,7 @@ def _parquet(path: Path) -> list[tuple[str, Any]]:
 
 
 def _text(path: Path, delimiters: str) -> list[tuple[str, Any]]:
-    rows = spreadsheets.rows(path, delimiters)
+    rows = _without_footer(spreadsheets.rows(path, delimiters))
     if not (top := list(islice(rows, 30))):
         return []
     usual = median_low(_width(cells) for _, cells in top[len(top) // 2 :])
@@ -136,11 +136,28 @@ def _width(cells: list[str]) -> int:
     return max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
+def _is_comment(cells: list[str]) -> bool:
+    """Whether a row starts as NumPy's header and footer do."""
+    return cells[0].strip().partition(" ")[0] == "#"
+
+
+def _without_footer(rows: Iterator[Row]) -> Iterator[Row]:
+    """Leave out the comments that end a file. In a column of text, "# 7" may start a true row."""
+    comments: list[Row] = []
+    last: list[str] = []
+    for line, cells in rows:
+        if _is_comment(cells) and (len(cells) != len(last) or _NUMERIC.fullmatch(last[0].strip())):
+            comments.append((line, cells))
+        else:
+            yield from [*comments, (line, cells)]
+            comments, last = [], cells
+
+
 def _take_header(top: list[Row], width: int) -> list[str]:
     """Remove any titles and the header from the first rows, and return the header, if any."""
     while top:
         cells = [cell.strip() for cell in top[0][1]]
-        if comment := cells[0].partition(" ")[0] == "#":  # as NumPy writes a header
+        if comment := _is_comment(cells):
             cells = cells[1:] if cells[0] == "#" else [cells[0].lstrip("# "), *cells[1:]]
         found = [cell for cell in cells if _NUMERIC.fullmatch(cell)]
         # A header has no numbers, unless they count the columns, as pandas' default names do.

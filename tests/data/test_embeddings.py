@@ -218,6 +218,20 @@ def test_numpys_header_is_no_row(delimiter, header, tmp_path):
     assert found.options["columns"] == (names.split(delimiter) if "{" in header else None)
 
 
+@pytest.mark.parametrize("delimiter", [",", " ", "\t"])
+@pytest.mark.parametrize("footer", ["the end", "{}", "Made in 2024, by a script\n\n" * 9])
+@pytest.mark.parametrize("header", ["", "my features"])
+def test_numpys_footer_is_no_row(delimiter, header, footer, tmp_path):
+    footer = footer.format(delimiter.join(map(str, X.mean(0))))
+    np.savetxt(path := tmp_path / "a.csv", X, delimiter=delimiter, header=header, footer=footer)
+    assert np.array_equal(read_embeddings(path).features, X)
+
+
+def test_a_last_label_that_starts_like_a_footer_keeps_its_row(tmp_path):
+    found = read_embeddings(csv(tmp_path, "label,f0,f1\ncat,.1,.2\n# 7,.3,.4\n# the end"))
+    assert found.classes == ("# 7", "cat")
+
+
 @pytest.mark.parametrize(("name", "save"), [("v.npy", np.save), ("v.csv", np.savetxt)])
 def test_one_vector_is_one_row(name, save, tmp_path):
     np.save(tmp_path / "x.npy", X)
