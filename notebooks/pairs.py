@@ -49,11 +49,13 @@ pod_steps = 20  # at least this many steps of fine-tuning for POD
 pod_with_full_data = True  # False fine-tunes only the low-data classifiers
 
 # %%
+import warnings
+
 import pandas as pd
 import torch
 
 from oodlib import metrics, plots
-from oodlib.detectors import create, label
+from oodlib.detectors import DegenerateFitWarning, create, label
 from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.studies import pairs as study
 
@@ -181,11 +183,12 @@ show("Mahalanobis", mahalanobis(known.features), mahalanobis(unknown.features))
 #
 # ### The classifiers
 #
-# `full` has the trials of each network: ours, and any that others published. `low` has ours, trained
-# again on a small share of the images. The verdicts rest on the *judged* pairs, by default all.
+# The verdicts rest on the *judged* pairs: those that both `judged` and `pairs` name, or else all.
+# One may have a resized copy of an OOD set, which `with_judged_sets` adds to the trials. `full` has
+# the trials of each network, ours and any published. `low` has ours, trained again on few images.
 
 # %%
-judged_pairs = study.among(judged or {}, pairs) or pairs
+judged_pairs = study.judged_pairs(judged, pairs)
 full = {setup.name: study.with_judged_sets(trials, judged_pairs)}
 for name, id_set in published_networks.items():
     if id_set in pairs and not model:
@@ -212,9 +215,11 @@ classifiers
 # | `mahalanobis_pp` | Mahalanobis says so, on features that are scaled to length 1 |
 # | `relative_mahalanobis` | it is far from every class, for its distance from all the data |
 # | `vim` | its logits are low, or its features leave the training images' main directions |
-# | `knn`, `pod` | it is far from its 50th nearest training image, or from some of each class |
+# | `knn` | it is far from its 50th nearest training image |
+# | `pod`, the paper's *pairwise OOD detection* | it is far, on average, from some images of each class |
 #
 # A *scoreboard* fits a detector on a trial's training images, and keeps its scores on each pair.
+# Low data starves the detectors on purpose, so there we hide their warnings of too few images.
 
 # %%
 chosen = {"msp": "msp", "odin_no_noise": "odin(noise=0)", "mahalanobis": "mahalanobis"}
@@ -227,7 +232,8 @@ for network_name, network_trials in full.items():
 for trial in low:
     for name, entry in chosen.items():
         try:
-            board.evaluate(trial, name, create(entry), network=setup.name, data="low")
+            with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
+                board.evaluate(trial, name, create(entry), network=setup.name, data="low")
         except ValueError as error:  # a small folder leaves some detectors too few images
             if name not in map(label, detectors):
                 raise
@@ -252,6 +258,7 @@ def tune(trial, ood, candidates):
 
 # %% [markdown]
 # A tuned detector has seen the kind of OOD image that it will meet. `sees="target"` marks that.
+# It is scored on that pair alone: `against` gives the trial with only the OOD sets named.
 
 # %%
 odins = [create("odin", temperature=temperature) for temperature in temperatures]
@@ -275,8 +282,8 @@ pd.crosstab(settings.detector, settings.noise)
 # %% [markdown]
 # The table counts how often each noise was chosen. See whether one value suits every pair.
 #
-# The last to enter is POD, the paper's own detector, once the network is fine-tuned to tell whether
-# two images share a class. Then we keep the results by seed, by pair, and as means over the pairs.
+# POD enters once more, after the network is fine-tuned to tell whether two images share a class.
+# Then we keep the results by seed, by pair, and as means over the judged pairs.
 
 # %%
 if low:
@@ -301,7 +308,6 @@ plots.heat_map(ours.summary())
 
 # %% [markdown]
 # A box marks the best detector of each row. If one won everywhere, the boxes would form a column.
-#
 # But a box ignores how small a lead is. So we say that A *beats* B on a pair only if the 95%
 # interval of their difference, over test images and seeds, excludes zero. Anything else is a tie.
 
@@ -369,8 +375,7 @@ plots.intervals(parts[parts.network == setup.name], "pair", "detector");
 #
 # ### Verdicts
 #
-# This call is bookkeeping, which you may skip. It sets our figures beside the published ones, and
-# gives each of the paper's claims a verdict. The chapter discusses them.
+# One call sets these results beside the published claims. It is bookkeeping, and you may skip it.
 
 # %%
 study.record_claims(run, board, judged_pairs, classifiers)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn.functional import softplus
 
 from oodlib import plots
+from oodlib._utils.names import check_name
 from oodlib.activations import Activations
-from oodlib.data import OODData, load, load_id, shared_classes
+from oodlib.data import OODData, load, load_id, shared_classes, sources
 from oodlib.detectors import create
 from oodlib.detectors.distance import POD
 from oodlib.detectors.gaussians import Gaussians, squared_distances
@@ -60,14 +61,22 @@ def against(trial: Trial, names: Sequence[str]) -> Trial:
     return replace(trial, ood_data=sets)
 
 
-def among(chosen: Pairs, pairs: Pairs) -> Pairs:
-    """Keep the ``chosen`` pairs that are in ``pairs``, or are resized twins of one that is."""
-    check_kind("judged", chosen, {"id": ["ood"]})
+def judged_pairs(judged: Pairs | None, pairs: Pairs) -> Pairs:
+    """Keep the ``judged`` pairs that are in ``pairs`` or are resized twins of one, or else all.
+
+    A profile judges sets that a user's ``pairs`` may lack, so only an unknown set is refused.
+    """
+    judged = judged or {}
+    check_kind("judged", judged, {"id": ["ood"]})
+    sets = dict.fromkeys([*sources.names(), *sources.STAND_INS, *pairs, *chain(*pairs.values())])
+    for name in chain(judged, *judged.values()):
+        if name not in sets:
+            check_name("judged set", name.removesuffix(SUFFIX), sets)
     kept = {
         known: [ood for ood in oods if {ood, ood.removesuffix(SUFFIX)} & {*pairs.get(known, ())}]
-        for known, oods in chosen.items()
+        for known, oods in judged.items()
     }
-    return {known: oods for known, oods in kept.items() if oods}
+    return {known: oods for known, oods in kept.items() if oods} or pairs
 
 
 def with_judged_sets(trials: Iterable[Trial], judged: Pairs) -> list[Trial]:

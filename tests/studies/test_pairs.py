@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pandas as pd
 import pytest
+import yaml
 
 from oodlib.experiment import Scoreboard
 from oodlib.experiment.claims import least_defeat
@@ -46,6 +49,23 @@ def test_an_ood_set_is_judged_only_with_its_own_id_set():
     found = pairs.on_pairs(board, {"a": ["x"], "b": ["y"]}).summary()
     assert found[["id", "ood"]].to_numpy().tolist() == [["a", "x"], ["b", "y"]]
     assert len(board) == 4
+
+
+@pytest.mark.parametrize("judged", [{"digits": ["photos", "letterz"]}, {"letterz": ["photos"]}])
+def test_a_misspelt_judged_set_is_refused_by_name(judged):
+    with pytest.raises(ValueError, match="judged set 'letterz'"):
+        pairs.judged_pairs(judged, {"digits": ["letters", "photos"]})
+
+
+def test_the_standard_profile_judges_whichever_pairs_a_user_gives(tmp_path, monkeypatch):
+    monkeypatch.setenv("OODLIB_DATA", str(tmp_path))
+    profiles = yaml.safe_load((Path(__file__).parents[2] / "notebooks/profiles.yml").read_text())
+    standard = profiles["standard"]["pairs"]
+    judged, own = standard["judged"], {"digits": ["letters", "./mine"]}
+    assert pairs.judged_pairs(judged, standard["pairs"]) == judged
+    assert pairs.judged_pairs(judged, own) == pairs.judged_pairs(None, own) == own
+    assert pairs.judged_pairs(judged, {"cifar10": ["mnist", "celeba"]}) == {"cifar10": ["celeba"]}
+    assert pairs.judged_pairs({"digits": ["./mine"]}, own) == {"digits": ["./mine"]}
 
 
 def test_gaps_that_change_only_with_the_pair_have_no_seed_noise():
