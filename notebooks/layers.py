@@ -140,6 +140,7 @@ print(f"AUROC {metrics.auroc(fisher(known), fisher(unknown)):.1%}")
 #
 # `read` runs a classifier over its ID images and its *shifts*: *near* OOD sets, of the same kind as
 # the ID set, *far* ones, and any `corruptions`, which are ID images with noise, blur or less contrast.
+# It returns a `net`, which keeps the activations: `net.test`, `net.shifts[ood]` and so on.
 
 # %%
 def read(trial, weights, name, corruptions=()):
@@ -184,6 +185,10 @@ layers_figures.probe_accuracy(run.table("probes", layers.probe_accuracies(nets))
 # And about an OOD set? We ask an *oracle*: a linear regression that learns to tell held-out ID
 # images from that set's tuning images. Beside it go the block's three energies, and the
 # *Mahalanobis* distance of its average from the nearest class mean.
+#
+# A *scoreboard* keeps scores under labels. Its `summary` gives a row for each detector and each value
+# of the labels that we list, and averages over the rest. `NETWORK` lists those that name a network:
+# where its `weights` came from, its architecture and its ID set. `kind` is near, far or corrupted.
 
 # %% mystnb={"image": {"alt": "AUROC against block for the oracle, Mahalanobis and three energies, on each network's near and far OOD sets."}}
 NETWORK = ["weights", "backbone", "id"]
@@ -200,6 +205,7 @@ layers_figures.evidence_by_depth(depth)
 #
 # Raw energy is low when activations are large. At the first block, that should mean only that the
 # image has strong edges. If so, a score that uses no network at all will flip on the same pairs.
+# To see each pair apart, `PAIR` adds the OOD set to the labels.
 
 # %% mystnb={"image": {"alt": "AUROC on each pair of first-block raw energy, of the weakness of edges, and of two-sided raw energy."}}
 def weak_edges(test):
@@ -219,8 +225,10 @@ plots.intervals(flips, "pair", "detector").axvline(50, color="grey", ls=":");
 #
 # ### The best form of each reading
 #
-# A *form* is a reading, a rule for pooling, and a count: how many of the last energies are pooled,
-# the final one among them. `help(layers.pool_by)` gives the rules.
+# Pooling takes three choices: a reading, a rule, and how many of the last energies to pool, the
+# final one among them. We call such a choice a *form*. So `Form(net, "probe", "max", 3)` scores an
+# image by the largest of its last three probe energies, each on the scale of the held-out images.
+# `help(layers.pool_by)` gives the other rules. `forms` lists every form that a network allows.
 
 # %%
 @dataclass(frozen=True)
@@ -267,6 +275,9 @@ def choose(net, readings, oods):
 
 # %% [markdown]
 # Each reading enters in its chosen form. The entry `pooled` may choose the reading too.
+# `net.enter(board, name, score, oods)` calls `score` on the ID test images and on those OOD sets, by
+# default on every shift, and puts the results on the board under `name`. `sees="outliers"` marks an
+# entry that was chosen with the help of other OOD sets.
 
 # %%
 READINGS = ["probe", "shared", "raw"]
@@ -288,6 +299,7 @@ choices[(choices.detector == "pooled") & (choices.kind != "corrupted")]
 # The rivals see no OOD image at all. *MSP* is high where the top probability is low. *KNN* is the
 # distance to the $k$-th nearest training image's features. *ViM* adds to the energy the part of the
 # features that lies outside their main directions. The last pools every block's Mahalanobis.
+# `GROUP` is our coarsest view: one mean for each source of weights and each kind of shift.
 
 # %% mystnb={"image": {"alt": "Mean AUROC of every detector on near, far and corrupted images, for each group of networks."}}
 RIVALS, GROUP = ["energy", "msp", "knn", "vim", "layer_mahalanobis"], ["weights", "kind"]
@@ -302,6 +314,7 @@ layers_figures.by_group(run.table("means", board.summary(GROUP)), "detector")
 
 # %% [markdown]
 # The row to beat is "Energy". Both sides score the same images, so a paired interval is tighter.
+# `compare` gives the lead in each match: we keep it by pair, by network and by group.
 
 # %% mystnb={"image": {"alt": "Each detector's gain in AUROC over the final energy, for each group of networks."}}
 matches = [(name, "energy") for name in [*entries, "layer_mahalanobis"]]

@@ -40,7 +40,7 @@ output_dir = None  # by default runs/notebook/safety
 
 # %%
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from textwrap import fill
 
 import numpy as np
@@ -121,25 +121,23 @@ print(f"Even if every OOD image is caught, the precision is {true / (true + fals
 # *Mahalanobis++* measure how far the features lie from the training images'. *Fusion* joins several
 # scores, and learns their scales from half of the calibration images. The rest, `held`, are for
 # thresholds. For later, we also score corrupted test images, and a `leak` of training images.
+# Each such set is a *part*: `scores[trial, "msp"]["test"]` will be MSP's score for each test image.
 
 # %%
 names = list(dict.fromkeys(["fusion", "msp", *map(label, detectors)]))
-sets, scores = {}, {}  # scores[known, name, part] has a row for each seed
-for known in pairs:
-    for trial in trials[known]:
-        cut = safety.for_fusion(trial, false_alarm_rate)
-        sets[trial] = parts = {"held": trial.calibration[cut:], "test": trial.test} | trial.ood
-        parts["leak"] = replace(trial.train[: len(parts["held"])], ids=None)  # or it is refused
-        for kind in STRENGTHS:
-            images = corrupt(trial.data.test[:corrupted_images], kind, severity)
-            run.used_images("corrupted test", images)
-            parts[f"Drift: {kind}"] = trial.activations(images)
-        run.used(trial)
-        for name in names:
-            detector = create(name).fit(trial.train, trial.calibration[:cut])
-            for part, images in parts.items():
-                found = trial.score(detector, images).numpy()
-                scores.setdefault((known, name, part), []).append(found)
+sets, scores = {}, {}
+for trial in chain(*trials.values()):
+    cut = safety.for_fusion(trial, false_alarm_rate)  # how many calibration images fusion gets
+    sets[trial] = parts = {"held": trial.calibration[cut:], "test": trial.test} | trial.ood
+    parts["leak"] = replace(trial.train[: len(parts["held"])], ids=None)  # or it is refused
+    for kind in STRENGTHS:
+        images = corrupt(trial.data.test[:corrupted_images], kind, severity)
+        run.used_images("corrupted test", images)
+        parts[f"Drift: {kind}"] = trial.activations(images)
+    run.used(trial)
+    for name in names:
+        detector = create(name).fit(trial.train, trial.calibration[:cut])
+        scores[trial, name] = {part: trial.score(detector, parts[part]).numpy() for part in parts}
 
 # %% [markdown]
 # ### Two promises
@@ -153,10 +151,10 @@ for known in pairs:
 rng, tested = np.random.default_rng(0), min(len(group[0].test) for group in trials.values()) // 2
 
 
-def draw(known, name, row, n, k):
-    shuffled = rng.permuted(np.tile(scores[known, name, "test"][row], (draws, 1)), axis=1)
-    thresholds = np.sort(shuffled[:, :n])[:, [-k]]
-    caught = [(scores[known, name, ood][row] > thresholds).mean(1) for ood in pairs[known]]
+def draw(trial, name, n, k):
+    shuffled = rng.permuted(np.tile(scores[trial, name]["test"], (draws, 1)), axis=1)
+    thresholds = np.sort(shuffled[:, :n])[:, [-k]]  # one for each shuffle
+    caught = [(scores[trial, name][ood] > thresholds).mean(1) for ood in trial.ood]
     alarms = (shuffled[:, -tested:] > thresholds).sum(1)
     return pd.DataFrame({"detector": name, "alarms": alarms, "caught": np.mean(caught, axis=0)})
 
@@ -166,8 +164,8 @@ for promise, sure in {safety.AVERAGE: None, safety.THIS_SET: confidence}.items()
     for n in dict.fromkeys(calibration_images):
         if calibration.least_held_out(false_alarm_rate, sure) <= n <= tested:
             k = calibration.threshold_rank(n, false_alarm_rate, sure)
-            for known, name, row in product(pairs, names, range(len(seeds))):
-                found = draw(known, name, row, n, k)
+            for known, name in product(pairs, names):
+                found = pd.concat(draw(trial, name, n, k) for trial in trials[known])
                 tables.append(found.assign(promise=promise, images=n, rank=k, tested=tested))
 if not tables:
     least = calibration.least_held_out(false_alarm_rate)
@@ -179,7 +177,9 @@ safety_figures.false_alarm_laws(run.table("false_alarms", counts), false_alarm_r
 # %% [markdown]
 # Whatever the detector, the true rate follows the law $\text{Beta}(k, n + 1 - k)$. The measured rate
 # is a count among a few images, so the histograms should match a wider law, the beta-binomial. How
-# often is a rate over the promised one?
+# often is a rate over the promised one? In the table, `over` is how often our measured rate was.
+# `law_over` is what the wider law predicts for that. `true_over` is how often the true rate is over,
+# by the Beta law: it is what we would find with endless test images.
 
 # %%
 drawn["rate"] = drawn.alarms / tested
@@ -187,23 +187,24 @@ drawn["over"] = drawn.rate > false_alarm_rate
 run.table("promises", safety.promises(drawn, false_alarm_rate)).drop(columns=["tested", "law_rate"])
 
 # %% [markdown]
-# `over` should match `law_over`. Only `true_over` is bound by the confidence. `caught` is fusion's,
-# and shows the price of the stricter promise.
+# `over` should match `law_over`. "For this set" promises only that `true_over` is at most
+# 1 - `confidence`. Its price shows in `caught`, the share of OOD images that fusion flags.
 #
 # ### False alarms that are not covered
 #
 # From here on we do as a user would, and set one threshold on `held`. The promise is an average over
 # all ID images, so we look at groups of them. The worst of many classes would look bad by chance
 # alone. So our *suspect* is the class that is flagged most in `held`, and we measure it on `test`.
+# For the ID set `known`, `flags` gives true or false in a row for each seed, a column for each image.
 
 # %%
 def flags(known, name, part, rate=false_alarm_rate, against="held"):
-    both = zip(scores[known, name, part], scores[known, name, against], strict=True)
-    return np.stack([calibration.p_values(found, held) for found, held in both]) <= rate
+    by_seed = [scores[trial, name] for trial in trials[known]]
+    return np.stack([calibration.p_values(one[part], one[against]) for one in by_seed]) <= rate
 
 
-def wrong(known, part="test"):
-    return np.stack([sets[t][part].logits.argmax(1) != sets[t][part].labels for t in trials[known]])
+def wrong(trial, part="test"):
+    return (sets[trial][part].logits.argmax(1) != sets[trial][part].labels).numpy()
 
 
 def suspect(known, name):
@@ -213,7 +214,8 @@ def suspect(known, name):
 
 # %% [markdown]
 # Brightness gives two more groups, which no label names. Then we break the promise's one condition
-# in two ways: the images drift, or the threshold is set on training images.
+# in two ways: the images drift, or the threshold is set on training images. `share` gives the share
+# of flags among all images, or among those of a mask, with its interval.
 
 # %% mystnb={"image": {"alt": "The false-alarm rate of fusion and MSP on all test images, on groups of them, under drift, and with a threshold set on training images."}}
 SHARE, rows = {"share": ("low", "high")}, []
@@ -243,8 +245,10 @@ for known in pairs:
     suspects.append(flags(known, "fusion", "test")[:, test.labels.numpy() == number])
     count = len(sets[trials[known][0]]["held"])
     row = {"id": known, "held": count, "suspect": test.classes[number]}
-    row["accuracy"] = 1 - wrong(known)[:, :corrupted_images].mean()
-    rows.append(row | {kind: 1 - wrong(known, f"Drift: {kind}").mean() for kind in STRENGTHS})
+    row["accuracy"] = 1 - np.mean([wrong(trial)[:corrupted_images] for trial in trials[known]])
+    for kind in STRENGTHS:
+        row[kind] = 1 - np.mean([wrong(trial, f"Drift: {kind}") for trial in trials[known]])
+    rows.append(row)
 run.table("models", pd.DataFrame(rows))
 
 # %% [markdown]
@@ -295,11 +299,11 @@ run.table("same_p", pd.DataFrame(rows)).pivot_table("share", ["id", "ood"], "ood
 # %% mystnb={"image": {"alt": "Each detector's mean AUROC for OOD images and for the model's own mistakes."}}
 board = Scoreboard()
 for known, name in product(pairs, names):
-    for row, trial in enumerate(trials[known]):
-        own, ids, bad = scores[known, name, "test"][row], trial.test.ids.numpy(), wrong(known)[row]
+    for trial in trials[known]:
+        own, ids, bad = scores[trial, name]["test"], trial.test.ids.numpy(), wrong(trial)
         labels = {"id": known, "detector": name, "seed": trial.seed, "accuracy": trial.accuracy}
         for ood, images in trial.ood.items():
-            found = scores[known, name, ood][row]
+            found = scores[trial, name][ood]
             board.add(own, found, np.r_[ids, images.ids], ood=ood, task="OOD images", **labels)
         if 2 <= bad.sum() <= len(bad) - 2:
             ids = np.r_[ids[~bad], ids[bad]]
@@ -316,7 +320,7 @@ plots.intervals(run.table("tasks", board.summary(["task"])), series="task");
 # %%
 rows = []
 for known, name in product(pairs, names):
-    bad, flagged = wrong(known), flags(known, name, "test")
+    bad, flagged = np.stack([wrong(trial) for trial in trials[known]]), flags(known, name, "test")
     found = {"all": share(bad), "accepted": share(bad, ~flagged), "caught": share(flagged, bad)}
     rows += [{"id": known, "detector": name, "measure": key} | found[key] for key in found]
 answers = run.table("answers", pd.DataFrame(rows), ["id", "detector", "measure"], SHARE)
@@ -325,26 +329,30 @@ answers.pivot_table("share", ["id", "detector"], "measure", sort=False)
 # %% [markdown]
 # An image that passes can still get a wrong answer. Now slide the threshold. *Coverage* is the share
 # of inputs that we answer, and *risk* is the share of those answers that are wrong. Every answer to
-# an OOD image is wrong. We weight the images so that OOD is a given share of the input.
+# an OOD image is wrong. We weight the images so that OOD is the share `prior` of the input, split
+# equally between the OOD sets. `risk_at` answers the lowest scores until it reaches each coverage.
+# The *ideal* detector knows which answers are wrong, and that is its score.
 
 # %% mystnb={"image": {"alt": "Risk against coverage for each detector, with a column for each ID set and a row for each share of OOD input."}}
-COVERAGES, curves = np.arange(4, 21) / 20, []
+def risks(trial, name, prior):
+    bad, weights = [wrong(trial)], [np.full(len(trial.test), (1 - prior) / len(trial.test))]
+    for images in trial.ood.values():
+        bad.append(np.full(len(images), True))
+        weights.append(np.full(len(images), prior / len(trial.ood) / len(images)))
+    found = bad if name == "Ideal" else [scores[trial, name][part] for part in ["test", *trial.ood]]
+    return safety.risk_at(COVERAGES, np.hstack(found), np.hstack(bad), np.hstack(weights))
+
+
+COVERAGES, curves = np.arange(4, 21) / 20, []  # from 20% to 100%
 for prior, known, name in product(sorted({0, ood_share, 0.5}), pairs, [*names, "Ideal"]):
-    parts, oods = ["test", *pairs[known]], len(pairs[known])
-    sizes = [len(sets[trials[known][0]][part]) for part in parts]
-    weights, risks = np.repeat(np.array([1 - prior, *[prior / oods] * oods]) / sizes, sizes), []
-    for row, mistakes in enumerate(wrong(known)):
-        bad = np.r_[mistakes, np.ones(sum(sizes[1:]), bool)]
-        found = [bad] if name == "Ideal" else [scores[known, name, part][row] for part in parts]
-        risks.append(safety.risk_at(COVERAGES, np.concatenate(found), bad, weights))
+    by_seed = np.stack([risks(trial, name, prior) for trial in trials[known]])
     curve = {"ood_share": prior, "id": known, "detector": name, "coverage": COVERAGES}
-    curve |= {"risk": np.mean(risks, 0), "seed_min": np.min(risks, 0), "seed_max": np.max(risks, 0)}
+    curve |= {"risk": by_seed.mean(0), "seed_min": by_seed.min(0), "seed_max": by_seed.max(0)}
     curves.append(pd.DataFrame(curve))
 safety_figures.risk_curves(run.table("risks", pd.concat(curves)))
 
 # %% [markdown]
-# Lower is better, and the ideal refuses the wrong answers first. Compare the top row with the bottom
-# one: the best detector can change with the share of OOD.
+# Lower is better. Compare the top row with the bottom: the best detector can change with the prior.
 #
 # ### The guard
 #
@@ -445,10 +453,9 @@ with check():
 #
 # ### 4. Implement: which CIFAR-10 class raises the false alarms?
 #
-# These are the book's published scores of MSP, for CIFAR-10 against CIFAR-100. They come with the
-# package. The column `is_ood` says which rows are OOD.
-#
-# A threshold flags 5% of all the ID images, but not 5% of each class. Find each class's share.
+# These are the book's published scores of MSP, for CIFAR-10 against CIFAR-100. The column `is_ood`
+# says which rows are OOD. A threshold flags 5% of all the ID images, but not 5% of each class. Find
+# each class's share.
 
 # %% tags=["exercise"]
 from oodlib.book.exercises import check, published_scores

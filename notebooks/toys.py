@@ -290,9 +290,9 @@ run.table("models", models).groupby(["id", "data"])[["train_accuracy", "accuracy
 
 # %% [markdown]
 # Their features cannot be drawn, so we need measurements that work in any number of dimensions. A
-# head reads some directions, and ignores the rest. The probe `inward` is high for a point near the
-# centre of the training data, in the directions read. The probe `aside` is high for a point far from
-# its predicted class, in the directions ignored. A probe's AUROC says how far OOD data lie that way.
+# head reads some directions, and ignores the rest. The *gauge* `inward` is high for a point near the
+# centre of the training data, in the directions read. The gauge `aside` is high for a point far from
+# its predicted class, in the directions ignored. A gauge's AUROC says how far OOD data lie that way.
 
 # %%
 shapes = Scoreboard()
@@ -301,23 +301,23 @@ for name in ["far", "between", "ignored"]:
     for seed in seeds:
         train = fit_head(hardest[name], seed)
         labels = {"kind": "toy", "id": name, "ood": name, "seed": seed}
-        study.enter_probes(shapes, train, forward(train, known), forward(train, unknown), **labels)
+        study.enter_gauges(shapes, train, forward(train, known), forward(train, unknown), **labels)
 
 # %% [markdown]
 # A real pair is measured on held-out images. So it predicts what the test images will show.
 
-# %% mystnb={"image": {"alt": "The AUROC of the inward and the aside probe, for three toys and each real pair."}}
+# %% mystnb={"image": {"alt": "The AUROC of the inward and the aside gauge, for three toys and each real pair."}}
 for trial in fulls:
     for ood, parts in trial.ood_data.items():
         unknown = trial.activations(parts.tuning[:tuning_images])
         labels = {"kind": "real", "id": trial.id, "ood": ood, "seed": trial.seed}
-        study.enter_probes(shapes, trial.train, trial.calibration, unknown, **labels)
+        study.enter_gauges(shapes, trial.train, trial.calibration, unknown, **labels)
 geometry = shapes.only(detector=["inward", "aside"]).summary(by=["kind", "id", "ood"])
 plots.intervals(run.table("geometry", geometry), "pair", "detector");
 
 # %% [markdown]
 # A pair with `inward` under 50 is like the far toy. Otherwise it is like the between toy if `inward`
-# is the higher probe, and like the ignored toy if `aside` is.
+# is the higher gauge, and like the ignored toy if `aside` is.
 #
 # For the last toy, we fit Mahalanobis and POD on fewer images. Little data harms both the network
 # and the covariance. To tell those apart, we also keep the full network and starve only the detector.

@@ -239,23 +239,23 @@ def record_cloud(
     }
 
 
-def enter_probes(
+def enter_gauges(
     board: Scoreboard, train: Activations, known: Activations, unknown: Activations, **labels: Any
 ) -> None:
-    """Enter the probes ``inward`` and ``aside``, and ``chance``, which scores every point alike."""
+    """Enter the gauges ``inward`` and ``aside``, and ``chance``, which scores every point alike."""
     weight, features = train.head()[0], train.features.double()
     count = min(len(weight) - 1, weight.shape[1])  # softmax sees only differences of logits
     directions = torch.linalg.svd(weight - weight.mean(0)).Vh.T
     read, unread = directions[:, :count], directions[:, count:]
     centre, means = features.mean(0), class_means(features, train.labels)
-    probes = {
+    gauges = {
         "inward": lambda x: -((x.features - centre) @ read).norm(dim=1),
         "aside": lambda x: ((x.features - means[x.logits.argmax(1)]) @ unread).norm(dim=1),
         "chance": lambda x: torch.zeros(len(x)),
     }
     ids = range(len(known) + len(unknown)) if known.ids is None else np.r_[known.ids, unknown.ids]
-    for name, probe in probes.items():
-        board.add(probe(known), probe(unknown), ids, detector=name, **labels)
+    for name, gauge in gauges.items():
+        board.add(gauge(known), gauge(unknown), ids, detector=name, **labels)
 
 
 def too_few_for_a_covariance(train: Activations) -> Activations:
@@ -272,12 +272,12 @@ def match_toys(about: pd.DataFrame, shapes: Scoreboard, real: Scoreboard) -> pd.
         won = board.compare([(a, b)], label=label).query("outcome == 'win'")
         return set(zip(won.id, won.ood, strict=True))
 
-    probes = shapes.only(kind="real")
+    gauges = shapes.only(kind="real")
     on_all, on_few = real.only(fit="all images"), real.only(fit="few images")
     causes = {
-        "far": beats(probes, "chance", "inward"),
-        "between": beats(probes, "inward", "chance") & beats(probes, "inward", "aside"),
-        "ignored": beats(probes, "aside", "chance") & beats(probes, "aside", "inward"),
+        "far": beats(gauges, "chance", "inward"),
+        "between": beats(gauges, "inward", "chance") & beats(gauges, "inward", "aside"),
+        "ignored": beats(gauges, "aside", "chance") & beats(gauges, "aside", "inward"),
         "few": beats(real.only(detector="mahalanobis"), "all images", "few images", "fit"),
     }
     effects = {row["id"]: beats(on_all, row.rival, row.fails) for _, row in about.iterrows()}
