@@ -201,6 +201,19 @@ standard:
     folder_sizes: [24, 40, 80, 160, 400, 800]
     class_counts: [1, 2, 5, 10]
     draws: 5
+    domains:
+      design: [eurosat, trash, coffee_leaves, imagenette]
+      test: [groceries, flowers, textures]
+    domain_images: 420
+    domain_folder: 140
+    domain_draws: 20
+    guards:
+      Baseline: {model: resnet18, whole: false, detector: nearest_neighbour}
+      Default: {model: dinov2_small, whole: true, detector: kernel_ridge}
+      Fast: {model: resnet18, whole: true, detector: kernel_ridge}
+      Nearest neighbour: {model: dinov2_small, whole: true, detector: nearest_neighbour}
+      Mahalanobis++: {model: dinov2_small, whole: true, detector: mahalanobis_pp}
+      Fusion: {model: dinov2_small, whole: true, detector: fusion}
 
   speed:
     pairs:

@@ -35,6 +35,15 @@ embedding_columns = None  # for files of embeddings, as in {"labels": "species",
 folder_sizes = [24, 160]  # images in each of the smaller folders that we draw
 class_counts = [1, 4]  # classes in each
 draws = 2  # folders of each kind
+# If id_set is among these sets, guards are also tried on each, with half of its classes unknown.
+domains = {"design": ["digits"], "test": ["letters"]}
+domain_images = 260  # the most to read from each
+domain_folder = 60  # known images in each folder that we draw
+domain_draws = 2
+guards = {  # each with its model, whether it sees the whole image, and its detector
+    "Baseline": {"model": "untrained_resnet", "whole": False, "detector": "nearest_neighbour"},
+    "Default": {"model": "untrained_resnet", "whole": True, "detector": "kernel_ridge"},
+}
 output_dir = None  # by default runs/notebook/your_data
 
 # %%
@@ -48,7 +57,7 @@ import torch
 from oodlib import Activations, calibration, detectors, metrics, plots, statistics
 from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.studies import your_data, your_data_figures
-from oodlib.studies.your_data import DEFAULT, INTERVALS, over_folders
+from oodlib.studies.your_data import DEFAULT, GAINS, INTERVALS, over_draws, over_folders
 
 run = Run("your_data", globals())
 plots.use_theme()
@@ -143,8 +152,9 @@ run.table("parts", pd.DataFrame(rows), keys=["set", "part"])
 # - Some read the **logits**, and flag an image for which no class stands out: MSP, energy.
 # - Some measure how far the **features** lie from the training images': KNN, Mahalanobis.
 # - Some clip or prune the features, and then read the logits again: ReAct, ASH.
-# - Some join several scores, or read every block: fusion, and the guard's default, which weights
-#   the distance of part one by how unusual the blocks are.
+# - Some join several scores, or read every block: fusion, and `kernel_ridge`, the guard's default.
+#   That adds to the distance of part one how badly an image fits the known classes, and how
+#   isolated it is.
 #
 # Yours join ours. Each goes by a label that holds its settings, such as `knn(k=5)`.
 
@@ -268,6 +278,39 @@ by_size[["size", "folders", "false_alarms", *INTERVALS["false_alarms"]]]
 # Each row should lie near the rate that you asked for, or below it. The intervals leave out the
 # luck of the test images, which all the folders share.
 #
+# ### New kinds of the same thing
+#
+# Those OOD sets came from elsewhere. A guard more often meets a new kind of what it knows: another
+# fruit, another disease of the leaf. So in each *domain* we take half of the classes as known, and
+# the others as new. Every guard gets the same folders. We designed the default on some domains,
+# and kept the others to test it.
+
+# %%
+roles = {name: role for role, sets in domains.items() for name in sets}
+rows = []
+for domain in your_data.domains_at_hand(run, id_set, list(roles)):
+    for guard, how in guards.items():
+        found = your_data.as_a_guard_reads(run, domain, domain_images, how["model"], how["whole"])
+        for draw in range(domain_draws):
+            folder, same, new = your_data.half_known(found, domain_folder, draw)
+            labels = {"role": roles[domain], "domain": domain, "guard": guard, "draw": draw}
+            detector, oods = how["detector"], {"new": new}
+            for row in your_data.try_guard(detector, folder, same, oods, false_alarm_rate):
+                rows.append(labels | row)
+
+# %% [markdown]
+# A *gain* is over the first guard, on the same folder.
+
+# %%
+if rows:
+    trials, first = pd.DataFrame(rows), next(iter(guards))
+    by_domain = over_draws(trials, ["role", "domain"], first)
+    run.table("domains", by_domain, ["role", "domain", "guard"], GAINS)
+    by_role = over_draws(pd.concat([trials, trials.assign(role="all")]), ["role"], first)
+    run.table("domain_means", by_role, ["role", "guard"], GAINS)
+    print(100 * by_role.set_index(["role", "guard"])[list(GAINS)].round(3))
+
+# %% [markdown]
 # ### Is it worth choosing?
 #
 # Back to the whole set. The top row was picked by looking at the test images, so its figure

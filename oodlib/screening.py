@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import hypergeom
 
 from oodlib.activations import Activations
 from oodlib.calibration import p_values
@@ -139,8 +139,10 @@ def drift_of_scores(calibration_scores: Any, pool_scores: Any) -> float:
     both = np.sort(np.r_[_scores(calibration_scores), pool])[::-1]
     cuts = both[(len(both) >> np.arange(1, max(2, len(both).bit_length() - 2))) - 1, None]
     above, ours = (both >= cuts).sum(1), (pool >= cuts).sum(1)
-    chance = hypergeom(len(both), len(pool), above)
-    tails = np.r_[chance.sf(ours - 1), hypergeom.cdf(ours[0], len(both), len(pool), above[0])]
+    chance = scipy.stats.hypergeom(len(both), len(pool), above)
+    tails = np.r_[
+        chance.sf(ours - 1), scipy.stats.hypergeom.cdf(ours[0], len(both), len(pool), above[0])
+    ]
     return float(min(1, len(tails) * tails.min()))
 
 

@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
-import clevercsv
-
 #: The number of a row's first line, and its cells.
 Row = tuple[int, list[str]]
 #: What Excel and Notepad save. Among more code pages, a short file's would be only a guess.
@@ -20,6 +17,9 @@ csv.field_size_limit(2**24)  # a cell may hold a whole vector
 
 def rows(path: Path, delimiters: str = ",;\t") -> Iterator[Row]:
     """Yield the rows that are not empty. Cells are parted by one of ``delimiters``, or aligned."""
+    import charset_normalizer
+    import clevercsv  # slow to import, and a guard on images does without it
+
     text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None:
         raise ValueError(f"{path} is not a table in plain text. Save it as CSV UTF-8.")

@@ -1,5 +1,7 @@
 """The ``oodlib`` command. Each subcommand imports what it needs, so that help comes at once."""
 
+import atexit
+import gc
 import signal
 from typing import Any
 
@@ -26,6 +28,10 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Rerun the book's studies of out-of-distribution detection, or guard your own model."""
+    # Importing torch makes a million objects that live for good. Looking for garbage among them,
+    # then and at the exit, would take a quarter of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 main.add_command(course.course)

@@ -1,7 +1,6 @@
 """The ``oodlib guard`` commands. Each imports what it needs, so that help comes at once."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,16 @@ import click
 
 from oodlib._utils.names import check_name
 from oodlib.cli.options import force_option
-from oodlib.guarding import DEFAULT_DETECTOR
+from oodlib.guarding import DEFAULT_DETECTOR, DEFAULT_MODEL
 
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+GUARD_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+model_option = click.option(
+    "--model",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    help="A timm name, such as the faster resnet18; a published network; a Hub id; or a folder.",
+)
 
 
 def column_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -64,12 +70,7 @@ def guard() -> None:
 
 @guard.command()
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "--model",
-    default="resnet18",
-    show_default=True,
-    help="A timm name, a published network, a Hub id such as OWNER/NAME, or a folder.",
-)
+@model_option
 @click.option(
     "-o", "--output", type=NEW_FILE, help="The guard's file.  [default: FOLDER.guard, here]"
 )
@@ -104,58 +105,148 @@ def fit(
 ) -> None:
     """Fit a guard on FOLDER, which holds known images, or a folder of them for each class.
 
-    FOLDER may also be a .npy, .npz, .csv, .tsv or .parquet file of embeddings.
+    FOLDER may also be a .npy, .npz, .csv, .tsv, .txt or .parquet file of embeddings.
     """
-    from oodlib import detectors, read_embeddings
+    from oodlib import detectors
     from oodlib._utils import writing
-    from oodlib.guarding import embedding_adapter, image_adapter, messages, pipeline
+    from oodlib.guarding import pipeline, reports
     from oodlib.guarding.guard import Guard
 
-    images, job = folder.is_dir(), _job("fit", folder)
-    _refuse(*(list(roles), "images") if images else (["model"], "embeddings"))
     plan = pipeline.Plan(detectors.create(_detector(detector)), false_alarm_rate, confidence)
-    output = output or Path(f"{folder.resolve().name if images else folder.stem}.guard")
-    writing.check(output, job, force)
-    if images:
-        _name_the_device()
-        material = image_adapter.prepare(model, folder, plan)
-    else:
-        material = embedding_adapter.prepare(read_embeddings(folder, **_given(roles)))
-    fitted = pipeline.fit(material, plan)
-    writing.write(output, Guard.of(fitted, plan).to_bytes(), job, force)
+    output = output or Path(f"{folder.resolve().name if folder.is_dir() else folder.stem}.guard")
+    writing.check(output, job := _job("fit", folder), force)
+    material = _material(folder, model, plan, roles)
+    made = Guard.of(fitted := pipeline.fit(material, plan), plan)
+    writing.write(output, made.to_bytes(), job, force)
+    click.echo("\n".join(reports.fitted(fitted, made, material.unreadable)))
+    click.echo(f"The guard is in {click.format_filename(output)}")
 
-    noun, count, unreadable = fitted.adapter.noun, len(fitted.known.scores), material.unreadable
-    broken = f" Left out {unreadable:,} that could not be read." if unreadable else ""
-    how = f"on {count:,} others" if fitted.training else "by leaving each out in turn"
-    head = "a new linear head" if fitted.new_head else "the model's own head"
-    model = model if images else "the guard"
-    if not fitted.classes:
-        naming = f"The {noun} are of one class, or have no labels, so the guard names none."
-    elif not (fitted.new_head or images):
-        naming = "The file's own logits name the class."
-    elif math.isnan(fitted.accuracy):
-        naming = f"With {head}, {model} names the class. There are too few {noun} to test it."
+
+def _material(known: Path, model: str, plan: Any, roles: dict[str, Any]) -> Any:
+    """Read a folder of known images, or a file of embeddings."""
+    from oodlib import read_embeddings
+    from oodlib.guarding import embedding_adapter, image_adapter
+
+    if not known.is_dir():
+        _refuse(["model"], "embeddings")
+        return embedding_adapter.prepare(read_embeddings(known, **_given(roles)))
+    _refuse(list(roles), "images")
+    _name_the_device()
+    return image_adapter.prepare(model, known, plan)
+
+
+@guard.command()
+@click.argument("known", type=click.Path(exists=True, path_type=Path))
+@model_option
+@click.option("-o", "--output", type=NEW_FILE, help="Write the findings to a .csv file.")
+@click.option("--sheet", type=NEW_FILE, help="Write a .html page of them.")
+@column_options
+@force_option
+def audit(
+    known: Path, model: str, output: Path | None, sheet: Path | None, force: bool, **roles: Any
+) -> None:
+    """List the strays, likely wrong labels and near copies among the KNOWN inputs.
+
+    KNOWN is what fit takes or, to save time, a .guard file that it wrote.
+    """
+    _check_endings(output, [".csv"], sheet)
+
+    from oodlib import detectors
+    from oodlib._utils import writing
+    from oodlib.guarding import pipeline, reports, sheets
+    from oodlib.guarding.guard import Guard
+
+    for path in filter(None, (output, sheet)):
+        writing.check(path, _job("audit", known), force)
+    if known.suffix.lower() == ".guard" and known.is_file():
+        _refuse(list(roles), "a guard")
+        audited = Guard.load(known, None if model == DEFAULT_MODEL else model)
     else:
-        naming = (
-            f"With {head} for the {len(fitted.classes)} classes, {model} classifies "
-            f"{fitted.accuracy:.1%} of held-out {noun} correctly."
-        )
-    click.echo(
-        f"Fitted {detectors.label(_detector(detector))} on {fitted.training or count:,} {noun}, "
-        f"and set its threshold {how}.{broken}\n{naming}\n"
-        f"The promise: {messages.promise(false_alarm_rate, confidence, noun)}.\n"
-        f"The guard is in {click.format_filename(output)}"
-    )
+        plan = pipeline.Plan(detectors.create(DEFAULT_DETECTOR), 0.25, None)
+        audited = Guard.of(pipeline.fit(_material(known, model, plan, roles), plan), plan)
+    if audited.model is None:
+        _refuse(["sheet"], "embeddings")
+    found = audited.audit()
+    if output:
+        text = reports.as_csv(found.map(reports.printable, na_action="ignore"))
+        writing.write(output, text.encode("utf-8-sig"), _job("audit", known), force)
+    else:
+        for row in found.itertuples():
+            click.echo(reports.printable(f"{row.name}  {row.finding}. {row.message}"))
+    if sheet:
+        page = sheets.audit_sheet(found, audited.album)
+        writing.write(sheet, page.encode(), _job("audit", known), force)
+    click.echo(reports.audited(found, len(audited.album.names), audited.adapter.noun), err=True)
+
+
+@guard.command()
+@click.argument("guard_files", metavar="GUARD...", nargs=-1, required=True, type=GUARD_FILE)
+@click.option(
+    "--new",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="A folder of images that should be flagged, or a file of embeddings. It may be repeated.",
+)
+@click.option("--detector", help="The module:Class of your own detector, if a guard uses one.")
+@column_options
+def evaluate(
+    guard_files: tuple[Path, ...], new: tuple[Path, ...], detector: str | None, **roles: Any
+) -> None:
+    """Measure how much of some new inputs each GUARD catches.
+
+    Without --new, estimate it from the known classes.
+    """
+    import pandas as pd
+
+    from oodlib import detectors
+    from oodlib.guarding import evaluation, reports
+    from oodlib.guarding.guard import Guard
+
+    if detector:
+        detectors.create(_detector(detector))  # imports its module
+    rows, errors = [], []
+    for path in guard_files:
+        loaded = Guard.load(path)
+        if not new:
+            words = reports.estimated(loaded.evaluate(), loaded.adapter.noun)
+            click.echo(f"{click.format_filename(path)}: {words}")
+        for inputs in new:
+            table = _verdicts(loaded, [inputs], None, roles)
+            errors += table.message[table.flagged.isna()].tolist()
+            if len(read := table.dropna(subset="flagged")):
+                labels = {"guard": path, "new": inputs, "rate": loaded.false_alarm_rate}
+                rows.append(labels | evaluation.measure(loaded.known.scores, read).to_dict())
+    if rows:
+        click.echo(reports.comparison(pd.DataFrame(rows)))
+    if errors:
+        raise click.ClickException(click.format_filename("\n".join(dict.fromkeys(errors))))
+
+
+def _check_endings(output: Path | None, endings: Collection[str], sheet: Path | None) -> None:
+    """The endings also keep a slip from overwriting an image or the guard."""
+    if output:
+        check_name("ending of --output", output.suffix.lower(), endings)
+    if sheet:
+        check_name("ending of --sheet", sheet.suffix.lower(), [".html", ".htm"])
+
+
+def _verdicts(loaded: Any, paths: Sequence[Path], rate: float | None, roles: dict[str, Any]) -> Any:
+    """Screen the inputs if there is a false discovery rate, and else check each alone."""
+    from oodlib.guarding import file_verdicts
+
+    each = loaded._check if rate is None else partial(loaded._screen, rate=rate)
+    judge = partial(loaded._by_input, judge=each)
+    if loaded.model is None:
+        return file_verdicts.of_embeddings(loaded.adapter, paths, judge, **_given(roles))
+    _refuse(list(roles), "images")
+    _name_the_device()
+    return file_verdicts.of_images(loaded.adapter, paths, judge, together=rate is not None)
 
 
 def judging_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add what ``check`` and ``screen`` both take."""
     options: list[Callable[[Any], Any]] = [
-        click.argument(
-            "guard_file",
-            metavar="GUARD",
-            type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        ),
+        click.argument("guard_file", metavar="GUARD", type=GUARD_FILE),
         click.argument(
             "images", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
         ),
@@ -223,18 +314,14 @@ def _judge(
     false_discovery_rate: float | None = None,
     **roles: Any,
 ) -> None:
-    """Screen the images if there is a false discovery rate, and else check each alone."""
     forms = {".csv": "csv", ".json": "json", ".txt": "table"}
-    # The endings also keep a slip from overwriting an image or the guard.
+    _check_endings(output, forms, sheet)
     if output:
-        check_name("ending of --output", output.suffix.lower(), forms)
         form = form or forms[output.suffix.lower()]
-    if sheet:
-        check_name("ending of --sheet", sheet.suffix.lower(), [".html", ".htm"])
 
     from oodlib import detectors
     from oodlib._utils import writing
-    from oodlib.guarding import file_verdicts, messages, reports
+    from oodlib.guarding import messages, reports, sheets
     from oodlib.guarding.guard import Guard
 
     rate = false_discovery_rate
@@ -247,15 +334,9 @@ def _judge(
         raise ValueError(f"This guard uses {loaded.detector}. For another detector, fit a new one.")
     if false_alarm_rate is not None:
         loaded = loaded.with_rate(false_alarm_rate)
-    adapter: Any = loaded.adapter
-    judge = loaded.check if rate is None else partial(loaded._screen, rate=rate)
     if loaded.model is None:
         _refuse(["sheet"], "embeddings")
-        table = file_verdicts.of_embeddings(adapter, images, judge, **_given(roles))
-    else:
-        _refuse(list(roles), "images")
-        _name_the_device()
-        table = file_verdicts.of_images(adapter, images, judge, together=rate is not None)
+    table = _verdicts(loaded, images, rate, roles)
     table["prediction"] = table.prediction.map(dict(enumerate(loaded.classes)))
     text = reports.render(table, form or "table")
     if output:
@@ -264,11 +345,12 @@ def _judge(
     else:
         click.echo(text, nl=False)
     if sheet and rate is not None:
-        writing.write(sheet, reports.grouped_sheet(table, rate).encode(), job, force)
+        writing.write(sheet, sheets.grouped_sheet(table, rate, loaded.album).encode(), job, force)
     elif sheet:
         promise = messages.promise(loaded.false_alarm_rate, loaded.confidence)
-        writing.write(sheet, reports.contact_sheet(table, promise).encode(), job, force)
-    noun = adapter.noun
+        page = sheets.contact_sheet(table, promise, loaded.album)
+        writing.write(sheet, page.encode(), job, force)
+    noun = loaded.adapter.noun
     lines = [reports.summary(table, noun)] if rate is None else reports.findings(table, rate, noun)
     click.echo("\n".join(lines), err=True)
     if errors := table.message[table.flagged.isna()].tolist():

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
-from scipy.ndimage import gaussian_filter
 from torch.nn.functional import affine_grid, grid_sample
 
 from oodlib._utils.names import check_name
@@ -45,7 +45,9 @@ def damage(images: ImageSet, kind: str, strength: float) -> ImageSet:
         if kind == "noise":
             pixels += np.random.default_rng(number % 2**64).normal(0, strength, pixels.shape)
         elif kind == "blur":
-            pixels = gaussian_filter(pixels, strength * pixels.shape[-1] / 32, axes=(1, 2))
+            pixels = scipy.ndimage.gaussian_filter(
+                pixels, strength * pixels.shape[-1] / 32, axes=(1, 2)
+            )
         else:
             mean = pixels.mean((1, 2), keepdims=True)
             pixels = mean + strength * (pixels - mean)

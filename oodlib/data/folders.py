@@ -10,7 +10,13 @@ from pathlib import Path
 from PIL import Image
 
 from oodlib.data.decoding import decode
-from oodlib.data.images import ImageSet, OneClassEach, hold_out_test, to_tensors
+from oodlib.data.images import (
+    ImageSet,
+    OneClassEach,
+    hold_out_test,
+    to_tensors,
+    without_near_copies,
+)
 
 SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg"),
@@ -170,7 +176,16 @@ def training_files(folder: Path) -> tuple[list[Path], list[int], tuple[str, ...]
             f"The folders in {folder} look like splits, but {train} has images in no class folder. "
             "Give the train folder itself or, if these are classes, rename them."
         )
+    _check_loose(train, files)
     return files, labels, classes
+
+
+def _check_loose(folder: Path, files: Sequence[Path]) -> None:
+    if 0 < len(loose := [path for path in files if path.parent == folder]) < len(files):
+        more = f", as do {len(loose) - 1:,} more" if len(loose) > 1 else ""
+        raise ValueError(
+            f"{loose[0]} lies beside the class folders{more}. Put every image in a class folder."
+        )
 
 
 def load(name: str, folder: Path, size: int) -> ImageSet:
@@ -188,9 +203,11 @@ def load_splits(name: str, folder: Path, size: int) -> tuple[ImageSet, ImageSet]
     every, seen, parts = image_files(folder), OneClassEach(), []
     for part in _choose(folder, every, with_test=True):
         labels, classes = label(part, files := _under(part, every))
+        _check_loose(part, files)
         labelled = (
             (seen.check(open_image(path), classes[n], str(path)), n)
             for path, n in zip(files, labels, strict=True)
         )
         parts.append(ImageSet(name, **to_tensors(labelled, size), classes=classes))
+    parts = without_near_copies(parts[::-1])[::-1]  # a test image is kept, and its copy goes
     return (parts[0], parts[1]) if parts[1:] else hold_out_test(parts[0])

@@ -1,16 +1,22 @@
 """A set of images held in memory as one tensor, and the ways to cut it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from torch.nn.functional import adaptive_avg_pool2d, pad
 
 from oodlib._utils import cache
 from oodlib._utils.names import check_name
+from oodlib.activations import Activations
+from oodlib.detectors.neighbourhood import Survey
+
+log = logging.getLogger(__name__)
 
 
 def pixel_digest(image: Image.Image) -> bytes:
@@ -126,6 +132,28 @@ class ImageSet:
     def without(self, other: "ImageSet") -> "ImageSet":
         """Drop every image that ``other`` also holds."""
         return self[~torch.isin(self.ids, other.ids)]
+
+
+def without_near_copies(parts: Sequence[ImageSet]) -> list[ImageSet]:
+    """Keep only the first of any near copies, which would otherwise lie on both sides of a split.
+
+    Rows of embeddings are compared as they are, and images by their pixels. So it finds rounded,
+    resized and compressed copies, but not every frame of a video.
+    """
+    rows = torch.cat([_compared(part.images) for part in parts])
+    labels = torch.cat([part.labels for part in parts])
+    firsts = Survey.of(Activations(features=rows, labels=labels), near=0.5).firsts
+    if copies := int((~firsts).sum()):
+        log.warning("Passed over %d near copies in %s.", copies, parts[0].name)
+    masks = firsts.split([len(part) for part in parts])
+    return [part[mask] for part, mask in zip(parts, masks, strict=True)]
+
+
+def _compared(images: torch.Tensor) -> torch.Tensor:
+    if images.ndim == 2:
+        return images
+    small = (adaptive_avg_pool2d(some / 255, 12).flatten(1) for some in images.split(256))
+    return pad(torch.cat(list(small)), (0, 1), value=10)  # so that brightness survives scaling
 
 
 def hold_out_test(whole: ImageSet) -> tuple[ImageSet, ImageSet]:

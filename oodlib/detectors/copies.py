@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+import scipy
 import torch
-from scipy.spatial import KDTree
 
 from oodlib.activations import Activations
 from oodlib.detectors.linalg import CHUNK
@@ -41,7 +41,7 @@ def near_copies(train: torch.Tensor, other: torch.Tensor) -> list[int]:
         torch.cat([rows.double() @ mixtures for rows in matrix.split(CHUNK)]).numpy()
         for matrix in (train, other)
     )
-    near = KDTree(ours).query(theirs, distance_upper_bound=1e-3)[0] < 1e-3
+    near = scipy.spatial.KDTree(ours).query(theirs, distance_upper_bound=1e-3)[0] < 1e-3
     return [row for row in near.nonzero()[0].tolist() if _is_distinctive(other[row])]
 
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+import scipy
 import torch
-from scipy.optimize import brentq
 
 from oodlib.activations import Activations
 from oodlib.detectors.base import Detector
@@ -98,7 +98,7 @@ class TemperatureScaling(Detector):
 
         limit, self.temperature_ = math.log(1000), 1.0
         if slope(limit) < 0 < slope(-limit):
-            self.temperature_ = math.exp(brentq(slope, -limit, limit))
+            self.temperature_ = math.exp(scipy.optimize.brentq(slope, -limit, limit))
 
     def _score(self, test: Activations) -> torch.Tensor:
         return neg_log_msp(test.logits, self.temperature_)

@@ -5,8 +5,8 @@ A *ranking* lists classes from the largest logit down. Rank 0 is the predicted c
 
 from collections.abc import Sequence
 
+import scipy
 import torch
-from scipy.optimize import linear_sum_assignment
 
 
 def observed(logits: torch.Tensor) -> torch.Tensor:
@@ -51,7 +51,9 @@ def probabilities(logits: torch.Tensor) -> torch.Tensor:
 
 def assign(matrix: torch.Tensor) -> torch.Tensor:
     """Give each column (a rank) its own row (a class), so that the entries have the largest sum."""
-    return torch.from_numpy(linear_sum_assignment(matrix.T.numpy(), maximize=True)[1])
+    return torch.from_numpy(
+        scipy.optimize.linear_sum_assignment(matrix.T.numpy(), maximize=True)[1]
+    )
 
 
 def canonical(logits: torch.Tensor, labels: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize, special
 from torch.nn.functional import pad
 
 from oodlib.activations import Activations
@@ -139,7 +139,7 @@ def _fit_weibull(tail: np.ndarray) -> tuple[float, float, float]:
     logs = np.log1p((tail - tail[0]) / WEIBULL_SHIFT)
 
     def slope(shape: float) -> float:
-        return special.softmax(shape * logs) @ logs - logs.mean() - 1 / shape
+        return scipy.special.softmax(shape * logs) @ logs - logs.mean() - 1 / shape
 
-    shape = optimize.brentq(slope, 1 / logs[-1], 100 * len(tail) / logs[-1])
-    return tail[0], shape, special.logsumexp(shape * logs, b=1 / len(tail)) / shape
+    shape = scipy.optimize.brentq(slope, 1 / logs[-1], 100 * len(tail) / logs[-1])
+    return tail[0], shape, scipy.special.logsumexp(shape * logs, b=1 / len(tail)) / shape

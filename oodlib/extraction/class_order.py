@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from scipy.optimize import linear_sum_assignment
-from scipy.stats.contingency import crosstab
+import scipy
 
 from oodlib.activations import Activations
 
@@ -17,10 +16,10 @@ def fault(train: Activations, classes: Sequence[str] = ()) -> str | None:
         return None
     labels, predictions = train.labels[known].numpy(), train.logits.argmax(1)[known].numpy()
     accuracy, outputs = (labels == predictions).mean(), train.logits.shape[1]
-    (predicted, labelled), counts = crosstab(predictions, labels)
+    (predicted, labelled), counts = scipy.stats.contingency.crosstab(predictions, labels)
     # Among many rare classes, some other order fits the single mistakes by luck.
     counts[(counts == 1) & (predicted[:, None] != labelled)] = 0
-    rows, columns = linear_sum_assignment(counts, maximize=True)
+    rows, columns = scipy.optimize.linear_sum_assignment(counts, maximize=True)
     reordered = counts[rows, columns].sum() / len(labels)
 
     found = f"The model agrees with only {accuracy:.0%} of the training labels"

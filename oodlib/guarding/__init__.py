@@ -4,4 +4,7 @@ An adapter turns one kind of input into activations: ``tensor_adapter``, ``image
 ``embedding_adapter``. From there on there is one ``pipeline``, and one ``Guard``.
 """
 
-DEFAULT_DETECTOR = "nearest_neighbour"
+#: For one folder or file, which the guard divides itself.
+DEFAULT_MODEL, DEFAULT_DETECTOR = "dinov2_small", "kernel_ridge"
+#: For training and calibration inputs that are given apart.
+APART_DETECTOR = "nearest_neighbour"

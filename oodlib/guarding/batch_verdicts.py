@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
 
-from oodlib import screening
+from oodlib import calibration, screening
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
+from oodlib.detectors.neighbourhood import Survey
 from oodlib.guarding import messages
 from oodlib.guarding.known import Known, above_all
 
@@ -17,6 +19,14 @@ SMALLEST_GROUP, LEAST_COSINE = 4, 0.3
 LEAST_TO_LEARN = screening.FIRST_CALIBRATE + screening.LEAST_CALIBRATION
 #: Groups are found among the most unusual images, since memory grows as the square of their count.
 MOST_CLUSTERED = 3000
+#: Near copies are sought in a pool of at most so many. Of a larger one, few are learnt from.
+MOST_SURVEYED = 20_000
+#: The rank-sum test's share of the drift p-value.
+RANK_SHARE = 0.8
+_OTHER_MIX = (
+    "Nothing was learnt from the batch: it has another mix of classes than the known {}, and a "
+    "common class would be taken for something new."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +40,8 @@ class Pool:
         place: For each of them, its row in ``scores``, or -1 for a copy of a known input.
         known: The known activations, if the guard has any to learn from.
         known_count: How many known inputs there are. Only some of them calibrate.
+        plain: The detector's own scores of the known inputs and of the pool's, near copies once.
+        firsts: A mask of ``scores`` that keeps one of each group of near copies.
         notes: What a user must know to read the verdicts.
     """
 
@@ -39,6 +51,8 @@ class Pool:
     scores: np.ndarray
     known: Activations | None
     known_count: int
+    plain: tuple[np.ndarray, np.ndarray]
+    firsts: np.ndarray
     noun: str
     notes: list[str]
 
@@ -57,19 +71,44 @@ class Pool:
             notes += [f"Copies of known {noun} are accepted and left out: {old:,} here."]
         if twins := int(new.sum()) - len(ids):
             notes += [f"Copies within the batch count once and share a verdict: {twins:,} here."]
-        known, count = None, len(kept.scores)
-        usual, learnt = kept.scores.numpy(), scores[rows].numpy()
+        off_scale, once = kept.off_scale(found)[rows] != 0, kept.firsts
+        own, usual = scores[rows].numpy(), kept.scores.numpy()
+        known, groups = None, np.arange(len(rows))
         if kept.rows.features is not None:
-            known = kept.rows[-count:]
-            alike = found.with_rows({name: found.rows()[name] for name in known.rows()})
-            usual, learnt = screening.rescore(known, alike[rows], usual, learnt)
-        off_scale = kept.off_scale(found)[rows] != 0
-        learnt = above_all(torch.tensor(learnt), off_scale, torch.tensor(usual)).numpy()
-        return cls(found, np.where(new, place, -1), usual, learnt, known, count, noun, notes)
+            known = kept.rows[-len(usual) :]
+            alike = found[rows].with_rows(
+                {name: found.rows()[name][rows] for name in screening.essentials(known).rows()}
+            )
+            if once is not None:
+                known, usual = known[once], usual[once]
+            if once is not None and len(rows) <= MOST_SURVEYED:
+                groups = Survey.of(replace(alike, logits=found[rows].logits)).groups.numpy()
+        firsts = groups == np.arange(len(rows))
+        calibrating, learnt = usual, own
+        if (
+            known is not None
+            and len(known) >= LEAST_TO_LEARN
+            and _mix_differs(found[rows], own, kept)
+        ):
+            notes += [_OTHER_MIX.format(noun)]
+        elif known is not None:
+            calibrating, learnt = _learn(known, alike, usual, own, groups)
+        own, learnt = (
+            above_all(torch.tensor(ours), off_scale, torch.tensor(theirs)).numpy()
+            for ours, theirs in [(own, usual), (learnt, calibrating)]
+        )
+        place, plain = np.where(new, place, -1), (usual, own[firsts])
+        return cls(found, place, calibrating, learnt, known, len(usual), plain, firsts, noun, notes)
 
     def drift(self) -> float:
-        """Return the p-value for "these are drawn as the known inputs are"."""
-        return screening.drift_of_scores(self.calibration_scores, self.scores)
+        """Return the p-value for "these are drawn as the known inputs are".
+
+        Two tests share it by Bonferroni's rule: a rank-sum test of whether the detector's own
+        scores are higher, and one of the highest learnt scores, which finds a small crowd.
+        """
+        higher = scipy.stats.mannwhitneyu(*self.plain, alternative="less").pvalue
+        crowd = screening.drift_of_scores(self.calibration_scores, self.scores[self.firsts])
+        return float(np.nanmin([1, higher / RANK_SHARE, crowd / (1 - RANK_SHARE)]))
 
     def verdicts(self, rate: float, classes: list[str]) -> pd.DataFrame:
         """Return a row for each input."""
@@ -141,3 +180,28 @@ class Pool:
         rest = points[MOST_CLUSTERED:]
         cosines = [np.full(len(rest), LEAST_COSINE), *(rest @ mean for mean in means)]
         return np.r_[kept.get_indexer(labels) + 1, np.argmax(cosines, 0)]
+
+
+def _mix_differs(pool: Activations, scores: np.ndarray, known: Known) -> bool:
+    """Whether the ordinary inputs of a pool fall into the classes in other proportions."""
+    if known.predictions is None:
+        return False
+    cut = float(known.scores.quantile(0.95))
+    ordinary = known.predictions[known.scores <= cut], pool.logits.argmax(1)[scores <= cut]
+    counts = np.stack([classes.bincount(minlength=pool.logits.shape[1]) for classes in ordinary])
+    return (
+        bool(counts.sum(1).all())
+        and scipy.stats.chi2_contingency(counts[:, counts.any(0)]).pvalue < 1e-3
+    )
+
+
+def _learn(
+    known: Activations, pool: Activations, usual: np.ndarray, own: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Learn from the first of each group of near copies. The others rise or fall with it."""
+    firsts, place = np.unique(groups, return_inverse=True)
+    calibrating, learnt = screening.rescore(known, pool[firsts], usual, own[firsts])
+    if np.array_equal(learnt, own[firsts]):
+        return calibrating, own
+    start = calibration.surprise(torch.tensor(own), torch.tensor(usual)).numpy()
+    return calibrating, learnt[place] + (start - start[groups])

@@ -5,6 +5,7 @@ import torch
 from oodlib import calibration
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
+from oodlib.detectors.kernel import KernelRidge
 from oodlib.detectors.linalg import l2_normalise
 from oodlib.detectors.nearest import NearestNeighbour
 from oodlib.guarding import DEFAULT_DETECTOR
@@ -51,7 +52,7 @@ def check(
             continue
         p_values = calibration.p_values(detector.score(foreign), scores)
         if p_values.median() > 0.5 and (p_values <= 0.1).double().mean() < 0.25:
-            default = type(detector) is NearestNeighbour
+            default = type(detector) in (KernelRidge, NearestNeighbour)
             raise ValueError(
                 f"This guard would be blind. Of {len(foreign)} plainly foreign inputs ({name}), "
                 f"{type(detector).__name__} finds {int((p_values > 0.5).sum())} more ordinary "

@@ -11,6 +11,7 @@ import torch
 from oodlib.activations import Activations
 from oodlib.data.embeddings import check_alike, known_rows, read_embeddings, row_ids
 from oodlib.guarding import fitting
+from oodlib.guarding.album import Album
 from oodlib.guarding.pipeline import Material, as_classes, output_names
 
 
@@ -64,9 +65,10 @@ def prepare(given: Any, unseen: Any = None, classes: Sequence[str] | None = None
     if unseen is not None:
         return Material(adapter, known, adapter.read(unseen, True), names)
     rows = known_rows(known)
+    album = Album.of(known, [f"row {row + 1}" for row in range(len(known))])
     if count:
-        return Material(adapter, replace(rows, classes=known.classes), None, names)
-    return Material(adapter, rows, None, rows.classes or (), adapter.with_head)
+        return Material(adapter, replace(rows, classes=known.classes), None, names, album=album)
+    return Material(adapter, rows, None, rows.classes or (), adapter.with_head, album=album)
 
 
 def _activations(given: Any, identified: bool, **options: Any) -> Activations:

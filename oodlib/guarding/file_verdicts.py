@@ -1,18 +1,22 @@
 """Verdicts on files and folders, as a table that names each input."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from tqdm import tqdm
 
 from oodlib.activations import Activations
 from oodlib.data import folders
 from oodlib.guarding.embedding_adapter import EmbeddingAdapter
-from oodlib.guarding.image_adapter import Files, ImageAdapter
+from oodlib.guarding.image_adapter import ImageAdapter
+from oodlib.guarding.pages import Pages
 
-COLUMNS = ["prediction", "score", "p_value", "flagged", "message"]
+COLUMNS = ["prediction", "score", "p_value", "flagged", "message", "nearest"]
+#: So many files are checked together, so that memory does not grow with their number.
+AT_A_TIME = 512
 Judge = Callable[[Any], pd.DataFrame]
 
 
@@ -21,16 +25,24 @@ def of_images(
 ) -> pd.DataFrame:
     """Return a row for each image. One that cannot be read has a message, and no verdict."""
     each = (folders.image_files(path) if path.is_dir() else [path] for path in paths)
-    files = Files(list(dict.fromkeys(chain.from_iterable(each))), adapter.side)
-    table, batches = pd.DataFrame(columns=COLUMNS), iter(files)
-    if (first := next(batches, None)) is not None:
-        batches = chain([first], batches)
-        table = judge(batches) if together else pd.concat(map(judge, batches))
-    table = table.set_axis(files.read).reindex(range(len(files.paths)), columns=["file", *table])
+    files = list(dict.fromkeys(chain.from_iterable(each)))
+    waiting = iter(tqdm(files, unit="image", disable=None, leave=False))
+    parts, errors = [], {}
+    for start in range(0, len(files), size := len(files) if together else AT_A_TIME):
+        pages = Pages(islice(waiting, size), adapter.side, adapter.whole, lenient=True)
+        try:
+            part = judge(pages)
+            parts.append(part.set_axis(part.index + start))
+        except ValueError:
+            if pages.places:  # or else none could be read, which their rows will say
+                raise
+        errors |= {start + number: error for number, error in pages.errors.items()}
+    table = pd.concat(parts) if parts else pd.DataFrame(columns=COLUMNS)
+    table = table.reindex(range(len(files)), columns=["file", *table])
     return table.assign(
-        file=pd.Series(files.paths, dtype=object),
+        file=pd.Series(files, dtype=object),
         flagged=table.flagged.astype("boolean"),
-        message=pd.Series(files.errors.get(*row) for row in table.message.items()),
+        message=pd.Series(errors.get(*row) for row in table.message.items()),
     )
 
 

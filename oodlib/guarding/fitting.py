@@ -1,7 +1,6 @@
 """Share the known inputs out between a head, a detector and its threshold."""
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +13,9 @@ from oodlib import calibration
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
 from oodlib.detectors.fusion import LEAST_CALIBRATION
+from oodlib.detectors.kernel import KernelRidge
 from oodlib.detectors.nearest import NearestNeighbour
+from oodlib.detectors.neighbourhood import MOST_SURVEYED, Survey, folds
 from oodlib.detectors.probes import fit_probe
 from oodlib.guarding import DEFAULT_DETECTOR
 
@@ -25,9 +26,17 @@ Head = tuple[torch.Tensor, torch.Tensor]
 
 
 def fit_and_calibrate(
-    detector: Detector, train: Activations, held: Activations, rate: float, confidence: float | None
+    detector: Detector,
+    train: Activations,
+    held: Activations,
+    rate: float,
+    confidence: float | None,
+    grouped: bool = True,
 ) -> tuple[Detector, torch.Tensor]:
-    """Return a fitted copy of the detector, and a score for each different calibration image."""
+    """Return a fitted copy of the detector, and a score for each different calibration image.
+
+    Where each is left out in turn, its near copies go with it if they are ``grouped``.
+    """
     check_unseen(held, train.ids)
     first = distinct(held)
     if len(first) < (least := calibration.least_held_out(rate, confidence)):
@@ -36,10 +45,20 @@ def fit_and_calibrate(
             f"{len(first)} of the {len(held)} are. A copy says nothing new: give more images."
         )
     held, fitted = held[first], copy.deepcopy(detector)
-    if (both := neighbours(detector, train, held, confidence)) is not None:
-        assert isinstance(fitted, NearestNeighbour)
-        return fitted.fit(replace(both, ids=None)), fitted.leave_one_out(held)
-    return fitted.fit(*hold_out(detector, train)), fitted.score(held)
+    if (both := neighbours(detector, train, held, confidence)) is None:
+        return fitted.fit(*hold_out(detector, train)), fitted.score(held)
+    if isinstance(fitted, KernelRidge):
+        return fitted.fit(replace(both, ids=None)), fitted.held_out_[-len(held) :]
+    assert isinstance(fitted, NearestNeighbour)
+    both = replace(both, labels=None, ids=None)
+    scores, groups = fitted.fit(both).leave_one_out(both), torch.arange(len(both))
+    if grouped:
+        groups[-len(held) :] = Survey.of(held).groups + len(both) - len(held)
+    copied = groups.bincount()[groups] > 1
+    for out in folds(groups, groups):
+        if (out := out & copied).any():
+            scores[out] = NearestNeighbour()._fit_silently(both[~out]).score(both[out])
+    return fitted, scores[-len(held) :]
 
 
 def neighbours(
@@ -50,9 +69,9 @@ def neighbours(
     if not _leaves_out(detector, confidence) or len(train) >= len(held):
         return None
     parts = train if train.labels is None else train[train.labels >= 0], held
-    return Activations.concatenate(
-        [Activations(features=part.features, blocks=part.blocks, ids=part.ids) for part in parts]
-    )
+    bare = [Activations(features=part.features, blocks=part.blocks, ids=part.ids) for part in parts]
+    labelled = not len(train) and held.labels is not None and held.labels.min() >= 0
+    return replace(Activations.concatenate(bare), labels=held.labels if labelled else None)
 
 
 def distinct(found: Activations) -> np.ndarray:
@@ -91,38 +110,48 @@ def hold_out(detector: Detector, train: Activations) -> tuple[Activations, Activ
     return train[order[~aside]], train[order[aside]]
 
 
+def split(
+    found: Activations, detector: Detector, rate: float, confidence: float | None
+) -> tuple[Activations, Activations]:
+    """Return a training and a calibration part of inputs in random order, near copies together."""
+    if (count := calibration_count(len(found), detector, rate, confidence)) == len(found):
+        return found[:0], found
+    groups = Survey.of(found).groups
+    held = groups <= groups.sort().values[count - 1]
+    return found[~held], found[held]
+
+
 def divide(
     found: Activations,
     detector: Detector,
     rate: float,
     confidence: float | None,
     classes: Sequence[str],
-) -> tuple[Activations, Activations, float]:
-    """Split a folder's activations, which are in random order, and put them under a new head.
+) -> tuple[Activations, Activations, torch.Tensor]:
+    """:func:`split` a folder's activations, and put both parts under a new head.
 
-    Return the training part, the calibration part, and the head's accuracy on images that it was
-    not fitted on, or NaN if there are none.
+    Also return whether the head is right on each image that it was not fitted on.
     """
-    count = calibration_count(len(found), detector, rate, confidence)
-    held, train = found[:count], found[count:]
+    train, held = split(found, detector, rate, confidence)
     if len(classes) < 2:
         if "logits" in (*detector.needs, *detector.fit_needs):
             raise ValueError(f"{type(detector).__name__} reads logits, so it needs two classes.")
-        return with_head(train, None, None), with_head(held, None, None), math.nan
+        return with_head(train, None, None), with_head(held, None, None), torch.empty(0)
     if len(train):
         # The head is kept from the images that the detector sets aside, as from any new image.
         rest, tested = hold_out(detector, train)[0], held
     else:
         # This detector reads no head, so the head may see the images that set the threshold.
-        places = pd.Series(found.labels).groupby(found.labels.numpy()).cumcount().to_numpy()
-        rest, tested = found[places % 4 != 3], found[places % 4 == 3]
+        groups = pd.Series(Survey.of(found).groups)
+        places = groups.groupby(found.labels.numpy()).rank(method="dense").to_numpy()
+        rest, tested = found[places % 4 != 0], found[places % 4 == 0]
     if missing := sorted(set(range(len(classes))) - set(rest.labels.tolist())):
         raise ValueError(
             f"The class {classes[missing[0]]!r} has too few images: none is left to fit."
         )
     weights = [tensor.float() for tensor in fit_probe(rest.features, rest.labels)]
     right = with_head(tested, *weights).logits.argmax(1) == tested.labels
-    return with_head(train, *weights), with_head(held, *weights), float(right.double().mean())
+    return with_head(train, *weights), with_head(held, *weights), right
 
 
 def with_head(
@@ -142,6 +171,11 @@ def calibration_count(
     least = calibration.least_held_out(rate, confidence)
     everything = _leaves_out(detector, confidence)
     fitting = 0 if everything else least_training_images(detector)
+    if images > MOST_SURVEYED:
+        raise ValueError(
+            f"A guard divides at most {MOST_SURVEYED:,} images, but there are {images:,}. Give a "
+            "random sample of them."
+        )
     if images < least + fitting:
         raise ValueError(
             f"This guard needs at least {least + fitting} different images, {least} of them to "
@@ -154,4 +188,4 @@ def calibration_count(
 
 def _leaves_out(detector: Detector, confidence: float | None) -> bool:
     """Whether the same inputs can fit it and set its threshold. A subclass may score otherwise."""
-    return type(detector) is NearestNeighbour and confidence is None
+    return type(detector) in (KernelRidge, NearestNeighbour) and confidence is None

@@ -31,14 +31,17 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
         head = None if source["weight"] is None else [source["weight"], source["bias"]]
         build = FIRST if source.get("legacy", True) else SECOND
         adapter |= {"kind": "images", "name": source["name"], "head": head, "build": build}
+        adapter["whole"] = False
     known = {
         "scores": old["held_out"],
         "rows": old.get("known") or {},
         "left_out": old.get("left_out", False),
         "lengths": [0, math.inf],
+        "firsts": None,
+        "predictions": None,
     }
     kept = {name: old[name] for name in ("detector", "false_alarm_rate", "confidence", "classes")}
-    return kept | {"adapter": adapter, "known": known}
+    return kept | {"adapter": adapter, "known": known, "album": {"rows": {}}}
 
 
 def load_model(name: str, build: str) -> Pretrained:

@@ -2,12 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import nn
@@ -18,10 +19,13 @@ from oodlib.activations import Activations
 from oodlib.data import folders
 from oodlib.detectors import Detector
 from oodlib.detectors.fusion import Fusion
+from oodlib.detectors.kernel import KernelRidge
 from oodlib.detectors.linalg import CHUNK
 from oodlib.guarding import (
+    APART_DETECTOR,
     DEFAULT_DETECTOR,
     embedding_adapter,
+    evaluation,
     fitting,
     image_adapter,
     messages,
@@ -29,8 +33,10 @@ from oodlib.guarding import (
     storage,
     tensor_adapter,
 )
+from oodlib.guarding.album import Album
 from oodlib.guarding.batch_verdicts import Pool
 from oodlib.guarding.known import Known, above_all
+from oodlib.guarding.pages import Pages
 
 #: The fields that are stored as they are.
 _PLAIN = "detector", "false_alarm_rate", "confidence", "classes"
@@ -53,6 +59,7 @@ class Guard:
     classes: list[str]
     adapter: pipeline.Adapter
     known: Known
+    album: Album
     #: The checksum of the file that it was loaded from.
     origin: str | None = None
 
@@ -75,7 +82,7 @@ class Guard:
         false_alarm_rate: float = 0.05,
         *,
         confidence: float | None = None,
-        detector: Any = DEFAULT_DETECTOR,
+        detector: Any = None,
         classes: Sequence[str] | None = None,
         blocks: Sequence[str] | None = None,
         features: str | None = None,
@@ -100,13 +107,16 @@ class Guard:
             false_alarm_rate: The share of ID images that may be flagged, on average over
                 calibration sets.
             confidence: Make the rate hold for this very calibration set, with this probability.
-            detector: Anything that :func:`oodlib.detectors.create` takes. A copy is fitted.
+            detector: Anything that :func:`oodlib.detectors.create` takes. A copy is fitted. The
+                default is kernel_ridge or, with a ``calibration_loader``, nearest_neighbour.
             classes: A name for each of the model's outputs, in their order. By default, the
                 data set's ``classes``, a transformer's ``id2label``, or the sorted text labels.
             blocks: As in :func:`~oodlib.extract`.
             features: As in :func:`~oodlib.extract`.
             output: As in :func:`~oodlib.extract`.
         """
+        if detector is None:
+            detector = DEFAULT_DETECTOR if calibration_loader is None else APART_DETECTOR
         chosen = detector if isinstance(detector, Detector) else detectors.create(detector)
         plan = pipeline.Plan(chosen, false_alarm_rate, confidence)
         layers = {"blocks": blocks, "features": features, "output": output}
@@ -132,7 +142,8 @@ class Guard:
     def of(cls, fit: pipeline.Fit, plan: pipeline.Plan) -> "Guard":
         """Put together what the pipeline made."""
         confidence = None if plan.confidence is None else float(plan.confidence)
-        return cls(fit.detector, float(plan.rate), confidence, fit.classes, fit.adapter, fit.known)
+        parts = fit.classes, fit.adapter, fit.known, fit.album
+        return cls(fit.detector, float(plan.rate), confidence, *parts)
 
     @cached_property
     def threshold(self) -> float:
@@ -147,17 +158,29 @@ class Guard:
         ``drop_last``. A guard with no model takes :class:`~oodlib.Activations`, an array of
         features or a file. One that was fitted on a folder also takes PIL images, encoded bytes,
         open files and paths, alone or in a list. Given a folder, it adds the column ``file``.
+        Each page of a TIFF is judged at the guard's rate, and the file gets the verdict of its
+        most unusual one, which the column ``page`` then numbers.
 
-        Threads may share a guard, and guards may share a model. The default detector scores 0
-        for an input that it was fitted on, so test a guard on other inputs.
+        Threads may share a guard, and guards may share a model. An input that the detector was
+        fitted on gets a very low score, so test a guard on other inputs.
 
         Returns:
             A row for each input, in order: the model's ``prediction``; the detector's ``score``;
             the ``p_value``, which is how often an ID input scores as high; whether it is
-            ``flagged``; and a ``message`` for a person.
+            ``flagged``; a ``message`` for a person; and the names of the ``nearest`` known inputs.
         """
-        if files := self._files_in(images):
-            return _with_files(self.check(files), files)
+        return self._by_input(images, self._check)
+
+    def _by_input(self, images: Any, judge: Callable[[Any], pd.DataFrame]) -> pd.DataFrame:
+        """Have ``judge`` give its verdict on each page, and return one for each input."""
+        files = self._files_in(images)
+        table = judge(pages := self._pages(files or images))
+        table = pages.by_image(table) if isinstance(pages, Pages) else table
+        if files:
+            table.insert(0, "file", files)
+        return table
+
+    def _check(self, images: Any) -> pd.DataFrame:
         found, detector, noun = self.adapter.read(images), self.detector, self.adapter.noun
         signals, off_scale = None, self.known.off_scale(found)
         if type(detector) is Fusion:  # its messages need the signals that its scores are made of
@@ -177,7 +200,7 @@ class Guard:
         columns = {"score": scores, "p_value": p_values, "flagged": flagged}
         numbers = {name: column.numpy() for name, column in columns.items()}
         table = {"prediction": predictions, **numbers, "message": sentences}
-        return pd.DataFrame(table, copy=False)
+        return messages.with_nearest(pd.DataFrame(table, copy=False), self.album.nearest(found))
 
     def screen(self, images: Any, false_discovery_rate: float = 0.1) -> pd.DataFrame:
         """Judge inputs together, learning from them what the OOD ones have in common.
@@ -191,9 +214,7 @@ class Guard:
             resemble each other, largest first. ``attrs["drift"]`` is what :meth:`drift` returns,
             and ``attrs["notes"]`` says what limits these verdicts.
         """
-        files = self._files_in(images)
-        table = self._screen(files or images, false_discovery_rate, warn=True)
-        return _with_files(table, files) if files else table
+        return self._by_input(images, partial(self._screen, rate=false_discovery_rate, warn=True))
 
     def drift(self, images: Any) -> float:
         """Return one p-value for "these inputs are drawn as the calibration inputs were"."""
@@ -206,12 +227,13 @@ class Guard:
         screening.least_known(1, 1, rate)  # refuses a bad rate before the long work
         pool = self._pool(images)
         table, (least, shortage) = pool.verdicts(rate, self.classes), pool.shortage(rate)
+        table = messages.with_nearest(table, self.album.nearest(pool.found))
         notes = pool.notes + [shortage] * (least > 1) + pool.unlearnt()
         table.attrs = {"drift": pool.drift(), "notes": notes}
         # That nothing is flagged means little if a tenth of the pool could have hidden.
         blind = least > max(1, len(pool.scores) / 10) and not table.flagged.any()
         for note in pool.notes + [shortage] * blind if warn else ():
-            warnings.warn(note, stacklevel=3)
+            warnings.warn(note, stacklevel=4)
         return table
 
     def _pool(self, images: Any) -> Pool:
@@ -222,6 +244,42 @@ class Guard:
         """Return a folder's images, if this is a folder and the guard reads images."""
         listed = isinstance(self.adapter, image_adapter.ImageAdapter) and _is_folder(given)
         return folders.image_files(Path(given)) if listed else []
+
+    def _pages(self, given: Any, **options: Any) -> Any:
+        reads_images = isinstance(self.adapter, image_adapter.ImageAdapter)
+        return self.adapter.pages(given, **options) if reads_images else given
+
+    def evaluate(self, images: Any = None) -> pd.Series:
+        """Say how much of what is new this guard catches.
+
+        Args:
+            images: OOD inputs, as for :meth:`check`. Without them, it estimates how much it would
+                catch of another class like the known ones: it treats each of those in turn as new.
+
+        Returns:
+            With ``images``: the number of ``inputs``, the share that is ``caught`` and the
+            ``auroc``, each with its 95% interval in ``_low`` and ``_high``. Without: the share
+            caught of each of up to six classes, which is empty if there are too few to tell.
+        """
+        if images is not None:
+            return evaluation.measure(self.known.scores, self.check(images))
+        rows = self.known.rows if self.known.left_out else self.album.rows
+        caught = evaluation.estimate(rows, self.detector, self.false_alarm_rate, self.confidence)
+        names = {number: self.classes[number] if self.classes else number for number in caught}
+        return pd.Series(caught, dtype=float, name="caught").sort_index().rename(names)
+
+    def audit(self) -> pd.DataFrame:
+        """List the known inputs that are worth a look.
+
+        Returns:
+            A row for each ``finding``, which is ``"stray"``, ``"wrong label"`` or ``"near copy"``:
+            the input's ``name``, the class or the input that it is ``like``, and a ``message``.
+        """
+        if not self.album.names:
+            raise ValueError("This guard keeps no names or features of its inputs. Fit it again.")
+        if isinstance(self.detector, KernelRidge) and self.known.left_out:
+            return self.album.audit(self.detector, self.known.rows, self.classes)
+        return self.album.audit(KernelRidge().fit(self.album.rows), self.album.rows, self.classes)
 
     def with_rate(self, false_alarm_rate: float) -> "Guard":
         """Return this guard with another threshold, and the same ``confidence``."""
@@ -238,12 +296,13 @@ class Guard:
         """
         if not (known := self.known.rows):
             raise ValueError(f"{messages.NO_KNOWN}, so it could not tell a copy. Fit it again.")
-        found = self.adapter.read(self._files_in(images) or images, identified=True)
+        pages = self._pages(self._files_in(images) or images, thumbnails=[])
+        found = self.adapter.read(pages, identified=True)
         train, noun = self.known.training, self.adapter.noun
         with messages.worded(noun):
             fitting.check_unseen(found, torch.cat([self.detector.seen_, train.ids]))
-        new = found[fitting.distinct(found)]
-        new = new[~torch.isin(new.ids, known.ids)]
+        rows = fitting.distinct(found)
+        new = found[rows := rows[~torch.isin(found.ids[rows], known.ids).numpy()]]
         if copies := len(found) - len(new):
             warnings.warn(
                 f"Passed over {copies:,} of the {len(found):,} {noun}: they are copies of "
@@ -252,16 +311,16 @@ class Guard:
             )
         if not len(new):
             return self
-        known = Activations.concatenate([known, new])  # with just the fields of the first
-        if self.known.left_out:
-            detector, scores = fitting.fit_and_calibrate(
-                self.detector, train, known[len(train) :], self.false_alarm_rate, None
-            )
-        else:
-            detector = self.detector
-            scores = torch.cat([self.known.scores, detector.score(new)])
-        grown = replace(self.known.widened(new), scores=scores, rows=known)
-        return replace(self, detector=detector, known=grown)
+        count = len(self.known.scores)
+        names, pictures = [f"calibration input {count + row}" for row in range(len(new))], None
+        if isinstance(pages, Pages):
+            files = pages.names()
+            names = [files[row] or name for row, name in zip(rows, names, strict=True)]
+            pictures = torch.from_numpy(np.array(pages.thumbnails)[rows])
+        guessed = replace(new, labels=None if new.logits is None else new.logits.argmax(1))
+        album = self.album.joined(Album.of(guessed, names, pictures))
+        grown, detector = self.known.grown(new, self.detector, self.false_alarm_rate)
+        return replace(self, detector=detector, known=grown, album=album)
 
     def save(self, path: str | Path, force: bool = False) -> None:
         """Write everything but the model's weights to one safetensors file.
@@ -276,8 +335,9 @@ class Guard:
         """Return the contents of the guard's file."""
         state = {name: vars(self)[name] for name in _PLAIN}
         known = vars(self.known) | {"rows": self.known.rows.rows()}
+        album = vars(self.album) | {"rows": self.album.rows.rows()}
         adapter = storage.adapter_state(self.adapter)
-        return storage.to_bytes(state | {"adapter": adapter, "known": known})
+        return storage.to_bytes(state | {"adapter": adapter, "known": known, "album": album})
 
     @classmethod
     def load(cls, path: str | Path, model: nn.Module | str | None = None) -> "Guard":
@@ -286,18 +346,15 @@ class Guard:
         A guard that was fitted on a folder builds its own. If that has moved, give its new name.
         """
         state = storage.read(Path(path))
-        rows = Activations().with_rows(state["known"]["rows"])
+        for part in state["known"], state["album"]:
+            part["rows"] = Activations().with_rows(part["rows"])
         return cls(
             **{name: state[name] for name in _PLAIN},
             adapter=storage.adapter_of(state["adapter"], model),
-            known=Known(**state["known"] | {"rows": rows}),
+            known=Known(**state["known"]),
+            album=Album(**state["album"]),
             origin=writing.checksum(Path(path).read_bytes()),
         )
-
-
-def _with_files(table: pd.DataFrame, files: list[Path]) -> pd.DataFrame:
-    table.insert(0, "file", files)
-    return table
 
 
 def _is_folder(given: Any) -> bool:

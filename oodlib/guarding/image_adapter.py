@@ -1,41 +1,41 @@
 """A guard's inputs when it loads its model by name: image files, encoded images or Pillow's."""
 
-import io
 import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
-from tqdm import tqdm
 
 from oodlib import models
 from oodlib._utils import hardware
-from oodlib.data import ImageSet, decoding, folders
-from oodlib.data.images import OneClassEach, square
+from oodlib.data import ImageSet, folders
+from oodlib.guarding.album import Album
 from oodlib.guarding.fitting import Head
 from oodlib.guarding.identity import Identity
+from oodlib.guarding.pages import IMAGE, Pages
 from oodlib.guarding.pipeline import Material, Plan
 from oodlib.guarding.tensor_adapter import TensorAdapter, options_for, read_patterns, run
-from oodlib.models.wrapper import linear_head
+from oodlib.models.wrapper import Preprocessing, linear_head
 
-#: Small batches of large images save memory.
-BATCH = 16
-_IMAGE = Image.Image | str | os.PathLike | bytes | bytearray | memoryview | io.IOBase
+_PREPARED = np.ndarray | torch.Tensor | Mapping | ImageSet | torch.utils.data.DataLoader | Pages
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class ImageAdapter(TensorAdapter):
-    """Prepares images for a network that :func:`oodlib.models.load` gives. Tensors pass too."""
+    """Prepares images for a network that :func:`oodlib.models.load` gives. Tensors pass too.
+
+    Attributes:
+        whole: Whether it sees all of an image. Guards of format 1 see its centre.
+    """
 
     model: models.Pretrained
+    whole: bool = True
 
     @property
     def side(self) -> int:
@@ -46,46 +46,28 @@ class ImageAdapter(TensorAdapter):
         self.model.head = hardware.place(linear_head(*head))
         return replace(self, identity=_identity(self.model))
 
-    def _batches(self, given: Any) -> Iterator[Any]:
-        given = [given] if isinstance(given, _IMAGE) else given
-        whole = np.ndarray | torch.Tensor | ImageSet | torch.utils.data.DataLoader | dict
-        if isinstance(given, whole) or not isinstance(given, Iterable):
-            yield from super()._batches(given)
-            return
-        for images, some in groupby(enumerate(given), lambda item: isinstance(item[1], _IMAGE)):
-            if images:
-                yield from _squares((_open(image, place) for place, image in some), self.side)
-            else:
-                yield from (batch for _, batch in some)
+    def pages(self, given: Any, **options: Any) -> Any:
+        """Return :class:`Pages` of these if they are images, and anything else as it is."""
+        if isinstance(given, IMAGE):
+            given = [given]
+        if isinstance(given, Iterator):
+            first = list(islice(given, 1))
+            given = chain(first, given)
+        elif isinstance(given, Iterable) and not isinstance(given, _PREPARED):
+            first = (given := list(given))[:1]
+        else:
+            return given
+        images = first and isinstance(first[0], IMAGE)
+        return Pages(given, self.side, self.whole, **options) if images else given
+
+    def _batches(self, given: Any) -> Iterable[Any]:
+        return super()._batches(self.pages(given))
 
 
-@dataclass(eq=False)
-class Files:
-    """Yields batches of image files, and notes which were read and why the others were not.
-
-    Attributes:
-        classes: The class of each file, if an image that is in two is to be refused.
-    """
-
-    paths: Sequence[Path]
-    side: int
-    classes: Sequence[str] = ()
-    read: list[int] = field(default_factory=list)
-    errors: dict[int, str] = field(default_factory=dict)
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return _squares(self._images(), self.side)
-
-    def _images(self) -> Iterator[Image.Image]:
-        seen = OneClassEach()
-        for row, path in enumerate(tqdm(self.paths, unit="image", disable=None, leave=False)):
-            try:
-                image = folders.open_image(path)
-            except ValueError as error:
-                self.errors[row] = str(error)
-            else:
-                self.read.append(row)
-                yield seen.check(image, self.classes[row], str(path)) if self.classes else image
+def uncrop(model: models.Pretrained) -> None:
+    """Have a model see all of the square that it is given."""
+    if isinstance(model.preprocessing, Preprocessing):
+        model.preprocessing = replace(model.preprocessing, crop=1.0)
 
 
 def prepare(name: str, folder: Path, plan: Plan) -> Material:
@@ -93,27 +75,38 @@ def prepare(name: str, folder: Path, plan: Plan) -> Material:
     paths, labels, classes = folders.training_files(folder)
     if len(classes) > 1:
         folders.check_classes(str(folder), classes)
-    plan.calibration_count(len(paths))
+    if not any(path.suffix.lower() in (".tif", ".tiff") for path in paths):  # which have pages
+        plan.calibration_count(len(paths))
     model = models.load(name)
     model.head = _own_head(model, classes) or nn.Identity()
+    uncrop(model)
     hardware.place(model)
     side, options = model.preprocessing.side, options_for(plan.detector)
-    files = Files(paths, side, [classes[label] for label in labels])
+    pictures: list[np.ndarray] = []
+    pages = Pages(paths, side, whole=True, lenient=True, thumbnails=pictures)
     try:
-        found = run(model, files, True, **options)
+        found = run(model, pages, True, **options)
     finally:
-        for error in files.errors.values():
+        for error in pages.errors.values():
             log.warning("%s. It is left out.", error)
-    kept = np.unique(found.ids.numpy(), return_index=True)[1]
-    if copies := len(found) - len(kept):
-        log.warning("Passed over %d exact copies of other images.", copies)
-    known = replace(found, labels=[labels[row] for row in files.read])[kept]
+    pages.paths = {number: path.relative_to(folder).as_posix() for number, path in enumerate(paths)}
+    found = replace(found, labels=[labels[number] for number, _ in pages.places])
+    album = Album.of(found, names := pages.names(), torch.from_numpy(np.stack(pictures)))
+    owners = dict(zip(names, found.labels.tolist(), strict=True))
+    for copy, kept in album.copies:
+        if owners[copy] != owners[kept]:
+            raise ValueError(
+                f"In {folder}, {kept} and {copy} are the same image, but in different classes. "
+                "Remove one of them, or any link that leads to it."
+            )
+    known = found[np.unique(found.ids.numpy(), return_index=True)[1]]
     options["blocks"] = list(found.blocks)
     patterned = read_patterns(
         model, torch.arange(2.0).view(2, 1, 1, 1).repeat(1, 3, side, side), options
     )
     adapter = ImageAdapter(model, _identity(model), options)
-    return Material(adapter, known, None, classes, adapter.with_head, patterned, len(files.errors))
+    unreadable = len(pages.errors)
+    return Material(adapter, known, None, classes, adapter.with_head, patterned, unreadable, album)
 
 
 def _identity(model: models.Pretrained) -> Identity:
@@ -138,22 +131,3 @@ def _own_head(model: models.Pretrained, classes: Sequence[str]) -> nn.Linear | N
         return None
     kept = [rows[name] for name in wanted]
     return linear_head(head.weight[kept], None if head.bias is None else head.bias[kept])
-
-
-def _squares(images: Iterable[Image.Image], side: int) -> Iterator[torch.Tensor]:
-    """Yield batches with pixels from 0 to 1, holding one image of full size at a time."""
-    squares = (square(image, side) for image in images)
-    while some := list(islice(squares, BATCH)):
-        yield torch.from_numpy(np.stack(some)).permute(0, 3, 1, 2) / 255
-
-
-def _open(image: Any, place: int) -> Image.Image:
-    name = f"at index {place}"
-    if isinstance(image, str | os.PathLike):
-        if os.path.isdir(image):
-            raise ValueError(f"{image} is a folder. Give one folder alone, or a list of images.")
-        return folders.open_image(Path(image))
-    if isinstance(image, Image.Image):
-        return decoding.plain(image, name)
-    encoded = image.read() if isinstance(image, io.IOBase) else image
-    return decoding.decode(lambda: io.BytesIO(encoded), name)

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
+from torch.nn.functional import one_hot
 
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
+from oodlib.detectors.neighbourhood import Survey
 from oodlib.guarding import fitting
 
 #: The least and the greatest factor by which features may lie beyond the known lengths.
@@ -22,12 +24,16 @@ class Known:
         rows: Those inputs, after any training inputs. The first release kept none.
         left_out: Whether the detector was fitted on all of ``rows``, each left out of its score.
         lengths: The least and the greatest length of any known input's features.
+        firsts: A mask of the calibration inputs that keeps one of each group of near copies.
+        predictions: The class that the head gives each. Format 1 kept neither of these two.
     """
 
     scores: torch.Tensor
     rows: Activations
     left_out: bool
     lengths: tuple[float, float]
+    firsts: torch.Tensor | None
+    predictions: torch.Tensor | None
 
     @classmethod
     def of(
@@ -38,14 +44,43 @@ class Known:
         scores: torch.Tensor,
         confidence: float | None,
     ) -> "Known":
-        """Keep what is needed of the two parts, which must carry ids."""
-        own = Activations(
+        """Keep what is needed of the two parts, which must carry ids. The detector is fitted."""
+        held = held[fitting.distinct(held)]
+        rows = Activations(
             features=held.features, logits=held.logits, blocks=held.blocks, ids=held.ids
-        )[fitting.distinct(held)]
+        )
         # These come without logits: a head that was fitted on them knows them too well.
-        both = fitting.neighbours(detector, train, own, confidence)
-        known = cls(scores, own if both is None else both, both is not None, (math.inf, 0))
+        both = fitting.neighbours(detector, train, held, confidence)
+        firsts = None
+        if held.features is not None:
+            rows = rows if both is None else both
+            firsts = Survey.of(held).firsts
+        predictions = None if held.logits is None else held.logits.argmax(1)
+        known = cls(scores, rows, both is not None, (math.inf, 0), firsts, predictions)
         return known.widened(train).widened(held)
+
+    def grown(self, new: Activations, detector: Detector, rate: float) -> tuple["Known", Detector]:
+        """Add calibration inputs, each to its predicted class, and return the detector to use."""
+        guessed = None if new.logits is None else new.logits.argmax(1)
+        # With just the fields of the first.
+        rows = Activations.concatenate([self.rows, replace(new, labels=guessed, classes=None)])
+        start, predictions = len(self.training), self.predictions
+        if predictions is not None and guessed is not None:
+            predictions = torch.cat([predictions, guessed])
+        if self.left_out and not start:  # in the order that a new fit would have
+            order = rows.ids.argsort()
+            rows, predictions = rows[order], None if predictions is None else predictions[order]
+        held, grouped = rows[start:], self.firsts is not None
+        if predictions is not None:  # by which near copies are told from classmates
+            held = replace(held, logits=one_hot(predictions).float())
+        if self.left_out:
+            fit = fitting.fit_and_calibrate(detector, rows[:start], held, rate, None, grouped)
+            detector, scores = fit
+        else:
+            scores = torch.cat([self.scores, detector.score(new)])
+        firsts = Survey.of(held).firsts if grouped else None
+        grown = Known(scores, rows, self.left_out, self.lengths, firsts, predictions)
+        return grown.widened(new), detector
 
     @property
     def training(self) -> Activations:

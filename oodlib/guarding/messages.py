@@ -6,17 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import pandas as pd
 import torch
 
 from oodlib.activations import Activations
 from oodlib.detectors import Detector
 from oodlib.detectors.fusion import Fusion
+from oodlib.detectors.kernel import KernelRidge
 
 _SIGNALS = (
     "The meaning signal fired: it fits none of the known classes well.",
     "The look signal fired: its colours or textures are unlike those of the training images.",
 )
 _LOOK_OF_OTHERS = "The look signal fired: the network's layers respond to it unusually."
+_KERNEL = (
+    "It fits none of the known kinds of {} well.",
+    "It is further from its nearest known {} than they are from theirs.",
+    "It is far from all the known {}.",
+)
 _BY_INPUT = {
     "logits": "the classifier's outputs are unlike those that it gives for known {}",
     "features": "its features are unlike those of the training {}",
@@ -72,6 +79,9 @@ def reasons(
             " ".join(text for text, on in zip(texts, row, strict=False) if on)
             for row in fired.tolist()
         ]
+    elif isinstance(detector, KernelRidge) and flagged.any():
+        strongest = detector.signals(found[flagged]).argmax(1).tolist()
+        said = [_KERNEL[signal].format(noun) for signal in strongest]
     else:
         why = _BY_INPUT.get(next(iter(detector.needs), ""), _BY_INPUT["blocks"]).format(noun)
         said = [f"The {type(detector).__name__} signal fired: {why}."] * int(flagged.sum())
@@ -105,6 +115,16 @@ def _sentence(p_value: float, count: int, flagged: bool, noun: str) -> str:
         return f"{start}: more unusual than all {count:,} known {noun}."
     only, verb = "only " if flagged else "", "was" if as_high == 1 else "were"
     return f"{start}: {only}{as_high:,} of {count:,} known {noun} {verb} as unusual."
+
+
+def with_nearest(verdicts: pd.DataFrame, names: list[list[str]]) -> pd.DataFrame:
+    """Add the column ``nearest``, and to each flagged input's message the first of its names."""
+    told = []
+    for message, flagged, nearest in zip(verdicts.message, verdicts.flagged, names, strict=True):
+        start, named, end = message.partition(_named("")[:-1])
+        like = f" It is most like {nearest[0]}." if flagged and nearest else ""
+        told.append(start + like + named + end)
+    return verdicts.assign(message=told, nearest=pd.Series(names, dtype=object))
 
 
 def _named(nearest: str | None) -> str:

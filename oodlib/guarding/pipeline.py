@@ -1,6 +1,5 @@
 """The one way from known inputs to a calibrated detector, whatever kind the inputs are of."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from oodlib.activations import Activations
 from oodlib.detectors import Detector
 from oodlib.extraction import class_order
 from oodlib.guarding import blindness, fitting, messages
+from oodlib.guarding.album import Album
 from oodlib.guarding.known import Known
 
 
@@ -58,6 +58,7 @@ class Material:
         with_head: Without ``unseen`` and logits, gives the adapter under a new head.
         patterned: The model's response to made-up inputs, with which to tell a blind detector.
         unreadable: How many files were left out.
+        album: Names for ``known``. Without one, the inputs go by their numbers.
     """
 
     adapter: Adapter
@@ -67,6 +68,7 @@ class Material:
     with_head: Callable[[fitting.Head], Adapter] | None = None
     patterned: Activations | None = None
     unreadable: int = 0
+    album: Album | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,41 +77,61 @@ class Fit:
 
     Attributes:
         training: How many inputs only fitted the detector.
-        accuracy: The head's, on inputs that the guard did not fit it on, or NaN.
+        right: Whether the head is right, on each input that the guard did not fit it on.
     """
 
     adapter: Adapter
     detector: Detector
     classes: list[str]
     known: Known
+    album: Album
     training: int
     new_head: bool
-    accuracy: float
+    right: torch.Tensor
 
 
 def fit(material: Material, plan: Plan) -> Fit:
     """Divide the inputs, give them a head if need be, fit, calibrate, and try the result."""
     adapter, patterned, detector = material.adapter, material.patterned, plan.detector
     names, promise = list(map(str, material.classes)), (plan.rate, plan.confidence)
-    train, held, accuracy, new_head = material.known, material.unseen, math.nan, False
+    train, held, right, new_head = material.known, material.unseen, torch.empty(0), False
     if train.logits is not None:
         train = _numbered_as_outputs(train, names, "labels" in detector.fit_needs)
     with messages.worded(adapter.noun):
         if held is None and train.logits is None:
-            train, held, accuracy = fitting.divide(train, detector, *promise, names)
+            train, held, right = fitting.divide(train, detector, *promise, names)
             if material.with_head and held.weight is not None:
                 head = held.weight, held.bias
                 adapter, new_head = material.with_head(head), True
                 patterned = patterned and fitting.with_head(patterned, *head)
         elif held is None:
-            cut = plan.calibration_count(len(train))
-            train, held = train[cut:], train[:cut]
-            accuracy = _accuracy(held)
+            train, held = fitting.split(train, detector, *promise)
+            if held.labels is not None and not held.classes:
+                right = held.logits.argmax(1) == held.labels
         fitted, scores = fitting.fit_and_calibrate(detector, train, held, *promise)
         blindness.check(fitted, scores, held[fitting.distinct(held)], patterned)
-    known = Known.of(detector, train, held, scores, plan.confidence)
+    known = Known.of(fitted, train, held, scores, plan.confidence)
+    album = _album(material, train, held)
     names = [] if held.logits is None else names
-    return Fit(adapter, fitted, names, known, len(train), new_head, accuracy)
+    return Fit(adapter, fitted, names, known, album, len(train), new_head, right)
+
+
+def _album(material: Material, train: Activations, held: Activations) -> Album:
+    """Label the known inputs as the guard numbers its classes, or else by their predictions."""
+    parts = []
+    for part in (train, held):
+        labels = part.labels if part.logits is None or not part.classes else None
+        if labels is None and part.logits is not None:
+            labels = part.logits.argmax(1)
+        parts.append(Activations(features=part.features, labels=labels, ids=part.ids))
+    if any(part.labels is None or (part.labels < 0).any() for part in parts):
+        parts = [replace(part, labels=None) for part in parts]
+    both = Activations.concatenate(parts)
+    if (album := material.album) is None:
+        names = [f"training input {row}" for row in range(len(train))]
+        return Album.of(both, names + [f"calibration input {row}" for row in range(len(held))])
+    order = both.ids.argsort()[album.rows.ids.argsort().argsort()]
+    return replace(album, rows=replace(album.rows, labels=both[order].labels, classes=None))
 
 
 def output_names(
@@ -155,9 +177,3 @@ def _numbered_as_outputs(train: Activations, names: list[str], needed: bool) -> 
             stacklevel=4,
         )
     return train
-
-
-def _accuracy(held: Activations) -> float:
-    if held.labels is None or held.classes:
-        return math.nan
-    return float((held.logits.argmax(1) == held.labels).double().mean())

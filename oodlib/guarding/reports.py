@@ -1,48 +1,81 @@
-"""The verdicts on some files: as a table, CSV or JSON, and as a page of the flagged images."""
+"""What the guard's commands print: verdicts as a table, CSV or JSON, and summaries in words."""
 
-import base64
-import html
 import io
-from pathlib import Path
 
 import click
 import pandas as pd
 
+from oodlib import detectors, statistics
 from oodlib._utils.tables import write_table
-from oodlib.data.folders import open_image
+from oodlib.guarding import messages
+from oodlib.guarding.guard import Guard
+from oodlib.guarding.pipeline import Fit
 
-#: The most images on a contact sheet.
-SHEET_LIMIT = 500
-#: A group shows this many of its images at first.
-GROUP_PREVIEW = 24
-_PAGE = """<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Flagged images</title>
-<style>
-body {{ font: 15px/1.4 system-ui, sans-serif; margin: 1.5rem; overflow-wrap: anywhere }}
-main {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(210px, 1fr)); gap: 1.2rem }}
-figure {{ margin: 0; font-size: 13px }}
-img {{ width: 100%; height: 180px; object-fit: contain; background: #f2f2f2 }}
-</style>
-<h1>Flagged images</h1>
-<p>{summary}</p>
-{unreadable}
-<main>
-{figures}
-</main>
-</html>
-"""
-_GROUPED_STYLE = """<style>
-main { display: block }
-h2 { font-size: 1.15rem; margin: 1.6rem 0 .5rem }
-section div { display: grid; grid-template-columns: repeat(auto-fill, minmax(72px, 1fr)); gap: 6px }
-img { display: block; height: auto; aspect-ratio: 1 }
-figure summary { list-style: none; margin: 0 }
-summary { cursor: pointer; margin: .5rem 0 }
-figure:has([open]) { grid-area: span 4 / span 3 }
-</style>"""
+
+def fitted(fit: Fit, guard: Guard, unreadable: int) -> list[str]:
+    """Say how a guard was made, what it promises, and how good it seems."""
+    noun, count = fit.adapter.noun, len(fit.known.scores)
+    how = f"on {count:,} others" if fit.training else "by leaving each out in turn"
+    broken = f" Left out {unreadable:,} that could not be read." if unreadable else ""
+    lines = [
+        f"Fitted {detectors.label(fit.detector)} on {fit.training or count:,} {noun}, and set its "
+        f"threshold {how}.{broken}",
+        _naming(fit),
+        f"The promise: {messages.promise(guard.false_alarm_rate, guard.confidence, noun)}.",
+        estimated(guard.evaluate(), noun),
+    ]
+    if guard.album.names and len(found := guard.audit()):
+        lines += [f"{audited(found, len(guard.album.names), noun)} See `oodlib guard audit`."]
+    return lines
+
+
+def _naming(fit: Fit) -> str:
+    noun, head = fit.adapter.noun, "a new linear head" if fit.new_head else "the model's own head"
+    if not fit.classes:
+        return f"The {noun} are of one class, or have no labels, so the guard names none."
+    if not fit.new_head and fit.adapter.model is None:
+        return "The file's own logits name the class."
+    if not len(fit.right):
+        return f"With {head}, the guard names the class. There are too few {noun} to test it."
+    accuracy = float(fit.right.double().mean())
+    low, high = statistics.wilson(accuracy, len(fit.right))
+    return (
+        f"With {head} for the {len(fit.classes)} classes, it classifies {accuracy:.0%} of "
+        f"{len(fit.right):,} held-out {noun} correctly (95% interval: {low:.0%} to {high:.0%})."
+    )
+
+
+def estimated(caught: pd.Series, noun: str) -> str:
+    """Put in words what ``Guard.evaluate`` estimates."""
+    if caught.empty:
+        return (
+            f"There are too few classes or {noun} to estimate what it catches. Measure that with "
+            "`oodlib guard evaluate --new`."
+        )
+    return (
+        f"Expect it to catch about {caught.mean():.0%} of the {noun} of a new class like yours: "
+        f"with {len(caught)} of your classes treated as new in turn, it caught from "
+        f"{caught.min():.0%} ({printable(caught.idxmin())}) to {caught.max():.0%}."
+    )
+
+
+def audited(findings: pd.DataFrame, count: int, noun: str) -> str:
+    """Count an audit's findings in a sentence."""
+    kinds = findings.finding.value_counts(sort=False)
+    found = ", ".join(f"{kind}: {number:,}" for kind, number in kinds.items())
+    start = f"Among the {count:,} different known {noun}"
+    return f"{start}, some are worth a look ({found})." if found else f"{start}, none looks wrong."
+
+
+def comparison(figures: pd.DataFrame) -> str:
+    """Lay out what ``Guard.evaluate`` measured, a row for each guard and set, in per cent."""
+    shown = figures[["guard", "new"]].map(printable).assign(inputs=figures.inputs.astype(int))
+    shown["false alarms"] = [f"{100 * rate:g}" for rate in figures.rate]
+    for name, title in {"caught": "caught", "auroc": "AUROC"}.items():
+        values = 100 * figures[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+        shown[title] = [f"{value:.0f} [{low:.0f}, {high:.0f}]" for value, low, high in values]
+    legend = "In per cent, with 95% intervals. The false alarms are those that were promised."
+    return f"{shown.to_string(index=False)}\n{legend}"
 
 
 def summary(table: pd.DataFrame, noun: str = "images") -> str:
@@ -71,15 +104,15 @@ def findings(table: pd.DataFrame, rate: float, noun: str = "images") -> list[str
 def render(table: pd.DataFrame, form: str) -> str:
     """Return the verdicts as ``"table"``, ``"csv"`` or ``"json"``."""
     words = {
-        name: table[name].map(_text, na_action="ignore")
+        name: table[name].map(printable, na_action="ignore")
         for name in ("file", "prediction", "message")
     }
-    table = table.assign(**words)
+    nearest = table.nearest.map(lambda names: list(map(printable, names)), na_action="ignore")
+    table = table.assign(**words, nearest=nearest)
     if form == "json":
         return table.to_json(orient="records", force_ascii=False, indent=1) + "\n"
     if form == "csv":
-        write_table(buffer := io.StringIO(), table)
-        return buffer.getvalue()
+        return as_csv(table.assign(nearest=table.nearest.map("; ".join, na_action="ignore")))
     width = max(len("file"), table.file.str.len().max())
     lines = [f"{'file':{width}}  p-value  verdict"]
     for row in table.itertuples():
@@ -89,75 +122,12 @@ def render(table: pd.DataFrame, form: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def contact_sheet(table: pd.DataFrame, promise: str) -> str:
-    """Return one self-contained page of the flagged images, the most unusual first."""
-    flagged = table[table.flagged.fillna(False)].sort_values("score", ascending=False)
-    figures = [
-        f'<figure><img alt="{_escape(row.file)}" src="{_thumbnail(row.file)}"><figcaption>'
-        f"<strong>{_escape(row.file)}</strong><br>{_escape(row.message)}</figcaption></figure>"
-        for row in flagged.head(SHEET_LIMIT).itertuples()
-    ]
-    shown = (
-        f"The {SHEET_LIMIT} most unusual are shown"
-        if len(flagged) > SHEET_LIMIT
-        else "The most unusual come first"
-    )
-    return _PAGE.format(
-        summary=f"{summary(table)} {shown}. The threshold is set so that {promise}.",
-        unreadable=_unreadable(table),
-        figures="\n".join(figures),
-    )
+def as_csv(table: pd.DataFrame) -> str:
+    """Return a table in which no cell is a spreadsheet's formula."""
+    write_table(buffer := io.StringIO(), table)
+    return buffer.getvalue()
 
 
-def grouped_sheet(table: pd.DataFrame, rate: float) -> str:
-    """Return one self-contained page of a screening's flagged images, look-alikes together."""
-    flagged = table[table.flagged.fillna(False)].sort_values(
-        "score", ascending=False, kind="stable"
-    )
-    groups = list(flagged.groupby("group", dropna=False)) if len(flagged) else []
-    # Every group gets its turn, so that a large one does not crowd the others off the page.
-    turns = flagged.groupby("group", dropna=False).cumcount() if groups else pd.Series()
-    shown = turns.sort_values(kind="stable").index[:SHEET_LIMIT]
-    sections = [_GROUPED_STYLE]
-    for number, members in groups:
-        title = f"Group {number}: {len(members):,} images that look alike"
-        figures = [
-            f'<figure><details><summary><img alt="{_escape(row.file)}" title="{_escape(row.file)}" '
-            f'src="{_thumbnail(row.file)}"></summary><strong>{_escape(row.file)}</strong><br>'
-            f"{_escape(row.message)}</details></figure>"
-            for row in members[members.index.isin(shown)].itertuples()
-        ]
-        first, more = (
-            "\n".join(part) for part in (figures[:GROUP_PREVIEW], figures[GROUP_PREVIEW:])
-        )
-        if more:
-            count = len(figures) - GROUP_PREVIEW
-            more = f"<details><summary>Show {count} more</summary><div>{more}</div></details>"
-        heading = f"In no group: {len(members):,}" if pd.isna(number) else title
-        sections += [f"<section><h2>{heading}</h2><div>{first}</div>{more}</section>"]
-    lines = findings(table, rate) + ["Click or tap an image for its name."] * bool(groups)
-    if len(flagged) > SHEET_LIMIT:
-        lines += [f"{SHEET_LIMIT} are shown: the most unusual of each group."]
-    text = "<br>".join(map(_escape, lines))
-    return _PAGE.format(summary=text, unreadable=_unreadable(table), figures="\n".join(sections))
-
-
-def _unreadable(table: pd.DataFrame) -> str:
-    errors = "".join(f"<li>{_escape(text)}</li>" for text in table.message[table.flagged.isna()])
-    return f"<ul>{errors}</ul>" if errors else ""
-
-
-def _text(value: object) -> str:
+def printable(value: object) -> str:
     """Make printable a name whose bytes are not valid text."""
     return click.format_filename(str(value))
-
-
-def _escape(value: object) -> str:
-    return html.escape(_text(value))
-
-
-def _thumbnail(path: Path) -> str:
-    image = open_image(path)
-    image.thumbnail((256, 256))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

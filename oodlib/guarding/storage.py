@@ -20,7 +20,7 @@ from oodlib.detectors.gaussians import Gaussians
 from oodlib.guarding import format1
 from oodlib.guarding.embedding_adapter import EmbeddingAdapter
 from oodlib.guarding.identity import Identity
-from oodlib.guarding.image_adapter import ImageAdapter
+from oodlib.guarding.image_adapter import ImageAdapter, uncrop
 from oodlib.guarding.pipeline import Adapter
 from oodlib.guarding.tensor_adapter import TensorAdapter
 from oodlib.models.wrapper import linear_head
@@ -65,7 +65,8 @@ def adapter_state(adapter: Adapter) -> dict[str, Any]:
         return {"kind": "tensors", **state}
     layer = adapter.model.head
     head = [layer.weight, layer.bias] if isinstance(layer, nn.Linear) else None
-    return {"kind": "images", **state, "name": adapter.model.source, "head": head}
+    state |= {"name": adapter.model.source, "head": head, "whole": adapter.whole}
+    return {"kind": "images", **state}
 
 
 def adapter_of(state: dict[str, Any], model: Any) -> Adapter:
@@ -84,11 +85,14 @@ def adapter_of(state: dict[str, Any], model: Any) -> Adapter:
         model = _named(str(state["name"] if model is None else model), state["build"])
         if kind == "images":
             model.head = linear_head(*state["head"]) if state["head"] else nn.Identity()
+            if state["whole"]:
+                uncrop(model)
         hardware.place(model)
     options = state["options"]
     identity = Identity(**state["identity"]).check_same(model, options.get("output"))
-    made = ImageAdapter if kind == "images" else TensorAdapter
-    return made(model, identity, options, state["build"])
+    if kind == "images":
+        return ImageAdapter(model, identity, options, state["build"], state["whole"])
+    return TensorAdapter(model, identity, options, state["build"])
 
 
 def _named(name: str, build: str | None) -> models.Pretrained:

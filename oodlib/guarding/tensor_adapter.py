@@ -17,6 +17,7 @@ from oodlib.data import ImageSet
 from oodlib.data.embeddings import row_ids
 from oodlib.detectors import Detector
 from oodlib.detectors.fusion import Fusion
+from oodlib.detectors.kernel import KernelRidge
 from oodlib.detectors.nearest import NearestNeighbour
 from oodlib.detectors.perturbation import InputPerturbation
 from oodlib.extraction import extract
@@ -69,10 +70,10 @@ def prepare(
     examples: dict[torch.Size, Inputs] = {}
     held = run(model, _inputs(model, unseen, []), True, examples, **options)
     options["blocks"] = list(held.blocks)
+    patterned = read_patterns(model, next(iter(examples.values())), options)
     identity = Identity.of(model, list(examples.values()), options.get("output"))
     with messages.worded(identity.noun):
         calibration.threshold_rank(len(held), plan.rate, plan.confidence)
-    patterned = read_patterns(model, next(iter(examples.values())), options)
 
     labels: list[Any] = []
     batches = map(identity.check_names, _inputs(model, train, labels))
@@ -93,10 +94,11 @@ def prepare(
 def options_for(detector: Detector) -> dict[str, Any]:
     """Return the options that have ``extract`` keep what a detector reads, and spare the rest."""
     needed = any("block" in name for name in (*detector.needs, *detector.fit_needs))
+    pooled = Fusion, KernelRidge, NearestNeighbour
     return {
-        "blocks": None if needed or isinstance(detector, Fusion | NearestNeighbour) else [],
+        "blocks": None if needed or isinstance(detector, pooled) else [],
         "keep_images": isinstance(detector, InputPerturbation) and detector.noise != 0,
-        "energies": type(detector) not in (Fusion, NearestNeighbour),
+        "energies": type(detector) not in pooled,
     }
 
 
@@ -161,6 +163,6 @@ def _batches(given: Any) -> Iterator[Any]:
             raise TypeError(
                 "A guard around your own model takes tensors, dictionaries of them or a loader, "
                 f"not {type(batch).__name__}: it does not know your transform. For image files, "
-                "use Guard.fit('resnet18', FOLDER), and for embeddings, Guard.fit(None, ROWS)."
+                "use Guard.fit('dinov2_small', FOLDER), and for embeddings, Guard.fit(None, ROWS)."
             )
         yield batch

@@ -1,4 +1,4 @@
-"""What the ``your_data`` lab calls: a trial on embeddings, and guards on small folders."""
+"""What the ``your_data`` lab calls: a trial on embeddings, and guards on folders that we draw."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,26 +11,32 @@ import pandas as pd
 import torch
 from torch import nn
 
-from oodlib import calibration, detectors, metrics
+from oodlib import calibration, detectors, metrics, models
+from oodlib._utils import hardware
 from oodlib._utils.names import check_name
 from oodlib.activations import Activations
-from oodlib.data import IDData, ImageSet, OODData
+from oodlib.data import IDData, ImageSet, OODData, bundled, parquet, sources
 from oodlib.data.columns import holds_embeddings
 from oodlib.data.embeddings import known_rows, read_embeddings
-from oodlib.data.images import hold_out_test
+from oodlib.data.images import hold_out_test, image_id, without_near_copies
 from oodlib.data.splits import TUNING_SHARE, require_filled
 from oodlib.detectors import DegenerateFitWarning, Detector
 from oodlib.detectors.probes import fit_probe
-from oodlib.experiment import Trial
+from oodlib.experiment import Run, Trial
 from oodlib.experiment.backbones import CALIBRATION_SHARE
 from oodlib.guarding import DEFAULT_DETECTOR
 from oodlib.guarding.fitting import Head, divide, fit_and_calibrate, hold_out, with_head
+from oodlib.guarding.image_adapter import uncrop
+from oodlib.guarding.pages import Pages
 from oodlib.statistics import student_margin
 
 DEFAULT = DEFAULT_DETECTOR
 FIGURES = ("auroc", "caught", "false_alarms")
 COLUMNS = ["size", "classes", "draw", "detector", "ood", "warned", *FIGURES]
 INTERVALS = {name: (f"{name}_low", f"{name}_high") for name in FIGURES}
+GAINS = INTERVALS | {
+    name: (f"{name}_low", f"{name}_high") for name in ("auroc_gain", "caught_gain")
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +83,7 @@ def embedding_trial(
         )
     count = 0 if known.logits is None else known.logits.shape[1]
     whole = _as_set(id_set, known, count)
-    rest, test = hold_out_test(whole)
+    rest, test = hold_out_test(*without_near_copies([whole]))
     calibration, train = rest.split(CALIBRATION_SHARE)
     require_filled(id_set, data := IDData(train, calibration, test))
     oods = {}
@@ -160,6 +166,65 @@ def try_guard(
         }
         for ood, scores in zip(oods, unknown, strict=True)
     ]
+
+
+def domains_at_hand(run: Run, id_set: str, domains: Sequence[str]) -> list[str]:
+    """Return the domains that are on this machine, or none if the run is on other images."""
+    if id_set not in domains:
+        return []
+    if missing := [name for name in domains if name not in sources.names()]:
+        run.note(f"These domains are left out, since they have no download: {', '.join(missing)}.")
+    return [name for name in domains if name not in missing]
+
+
+def as_a_guard_reads(
+    run: Run, domain: str, count: int, model_name: str, whole: bool
+) -> Activations:
+    """Run a model over at most ``count`` images of a set, as many of each class, as a guard does.
+
+    It sees each ``whole``, or else its centre.
+    """
+    path = sources.locate(domain, "ood")
+    labelled, classes = (
+        (parquet.read(path), parquet.class_names(path)) if path else bundled.SETS[domain]()
+    )
+    table = pd.DataFrame([(image_id(image), image, label) for image, label in labelled])
+    table = table.drop_duplicates(0).sort_values(0).groupby(2).head(count // len(classes))
+    model = hardware.place(models.load(model_name))
+    if whole:
+        uncrop(model)
+    pages = Pages(iter(table[1]), model.preprocessing.side, whole)
+    pixels = torch.cat([(255 * batch).round().byte() for batch in pages])
+    ids, labels = torch.tensor(table[0].tolist()), torch.tensor(table[2].tolist())
+    images = ImageSet(domain, pixels, labels, ids, classes)
+    run.used_images("domain", images)
+    found = Trial(domain, 0, model, IDData(images, images, images), {}).activations(images)
+    return Activations(features=found.features, blocks=found.blocks, labels=labels, ids=ids)
+
+
+def half_known(found: Activations, size: int, draw: int) -> tuple[Activations, ...]:
+    """Draw half of the classes, and return a folder of them, their other images, and the rest."""
+    rng, labels = np.random.default_rng(draw), found.labels.numpy()
+    classes = np.unique(labels)
+    known = np.isin(labels, rng.choice(classes, (len(classes) + 1) // 2, replace=False))
+    rows = rng.permutation(np.flatnonzero(known))
+    return found[rows[:size]], found[rows[size:]], found[~known]
+
+
+def over_draws(rows: pd.DataFrame, by: Sequence[str], baseline: str) -> pd.DataFrame:
+    """Average each guard's figures, and its gains on the ``baseline`` guard with the same folder.
+
+    The intervals are Student's, over the draws. Any domains that are not in ``by`` count equally.
+    """
+    theirs = rows[rows.guard == baseline]
+    paired = rows.merge(theirs, on=["role", "domain", "draw"], suffixes=("", "_before"))
+    for name in ("auroc", "caught"):
+        paired[f"{name}_gain"] = paired[name] - paired[f"{name}_before"]
+    each = paired.groupby([*by, "guard", "draw"], sort=False)[list(GAINS)].mean()
+    groups = each.groupby([*by, "guard"], sort=False)
+    table, margins = groups.mean(), groups.sem().mul(student_margin(1, groups.size()), axis=0)
+    bounds = (table - margins).add_suffix("_low"), (table + margins).add_suffix("_high")
+    return pd.concat([table, *bounds], axis=1).reset_index()
 
 
 def over_folders(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:

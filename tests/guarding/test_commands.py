@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from oodlib import Guard, cli, models
 from oodlib.data import decoding
-from oodlib.guarding import blindness, image_adapter, storage
+from oodlib.guarding import blindness, file_verdicts, image_adapter, storage
 
 COLOURS = {"café au lait": (170, 120, 80), "=tea": (90, 140, 90)}
 
@@ -164,7 +164,9 @@ def test_a_guard_keeps_its_model_through_python(home, tmp_path):
         pd.read_csv(io.StringIO(oodlib("check", *how, tmp_path / "more", "--format", "csv").stdout))
         for how in ([tmp_path / "b.guard"], [tmp_path / "c.guard", "--false-alarm-rate", 0.2])
     )
-    pd.testing.assert_frame_equal(grown, fresh, rtol=1e-3)
+    named = ["message", "nearest"]  # an added image goes by the path that it was given under
+    pd.testing.assert_frame_equal(grown.drop(columns=named), fresh.drop(columns=named), rtol=1e-3)
+    assert grown.nearest.str.replace(f"{tmp_path / 'new'}/", "").equals(fresh.nearest)
     assert grown.flagged.equals(grown.p_value <= 0.2) and grown.flagged.any()
     (tmp_path / "moved").rename(tmp_path / "again")
     with pytest.raises(OSError, match="If it has moved"):
@@ -207,7 +209,7 @@ def test_screening_groups_the_flagged_images_and_replaces_only_its_own_files(hom
     blue, yellow = (table.group[table.file.str.contains(name)] for name in ("<blue>", "yellow"))
     assert len({*blue}) == len({*yellow}) == 1 and {*blue, *yellow} == {1, 2}
     page = sheet.read_text("utf-8")
-    assert page.count("<img ") == expected.flagged.sum() and "<blue>" not in page
+    assert page.count("<img ") == 4 * expected.flagged.sum() and "<blue>" not in page
     assert f"Group 2: {(table.group == 2).sum()} images that look alike" in page
     sheet.write_text(page.replace("images that look alike", "skies"), "utf-8")
     assert "--force" in oodlib(*command).stderr
@@ -244,7 +246,7 @@ def test_names_stay_text(home, tmp_path, monkeypatch):
     assert (tmp_path / "a.csv").read_bytes().startswith(codecs.BOM_UTF8)
     assert table.file.tolist() == ["'=1+1.png", names[1], "latin \N{REPLACEMENT CHARACTER}.png"]
     page = (tmp_path / "a.html").read_text("utf-8")
-    assert page.count("<img ") == 3 and "&lt;img src=x onerror=&quot;y&quot;&gt;, é.png" in page
+    assert page.count("<img ") == 12 and "&lt;img src=x onerror=&quot;y&quot;&gt;, é.png" in page
     printed = oodlib("check", home / "a.guard", *names, "--format", "csv").stdout
     assert pd.read_csv(io.StringIO(printed)).equals(table)
 
@@ -365,7 +367,7 @@ def test_mistakes_are_named(home, tmp_path):
         "Did you mean 'resnet34'": ["fit", known, "--model", "resnet-34"],
         "Cannot get the model": ["fit", known, "--model", f"local-dir:{tmp_path}"],
         "look like splits": ["fit", tmp_path / "splits"],
-        "in a class folder": ["fit", tmp_path / "loose"],
+        "3.png lies beside the class folders": ["fit", tmp_path / "loose"],
         "in different classes": ["fit", tmp_path / "twins", "--model", other],
         "Refusing to replace": ["fit", known, "-o", image],
         "different model": ["check", guard, image, "--model", other],
@@ -376,3 +378,61 @@ def test_mistakes_are_named(home, tmp_path):
     for message, arguments in cases.items():
         done = oodlib(*arguments)
         assert done.exit_code == 1 and message in done.output, done.output
+
+
+def test_every_pixel_and_every_page_is_judged(home, tmp_path):
+    good, guard = picture(1001, COLOURS["=tea"]), Guard.load(home / "a.guard")
+    strip = Image.new("RGB", (200, 36), (10, 10, 250))
+    strip.paste(good, (80, 0))
+    good.save(tmp_path / "a.tif", save_all=True, append_images=[strip, good])
+    table = guard.check([good, tmp_path / "a.tif", strip])
+    assert table.flagged.tolist() == [False, True, True] and table.page[1] == 2
+    assert table.message[1] == f"Page 2. {table.message[2]}"
+    done = oodlib("check", home / "a.guard", tmp_path / "a.tif", "--sheet", tmp_path / "a.html")
+    assert "Flagged 1 of 1" in done.stderr and "Page 2" in (tmp_path / "a.html").read_text("utf-8")
+
+    known = Image.open(home / "known" / "=tea" / "3.png")
+    known.paste((10, 10, 250), (0, 0, 3, 33))
+    with pytest.warns(UserWarning, match="nothing can be flagged"):
+        assert "copy" not in guard.screen([known, good], 0.001).message[0]
+
+
+def test_files_are_checked_a_few_at_a_time_whichever_are_broken(home, tmp_path, monkeypatch):
+    album(tmp_path, 5, start=1000)
+    for name in ("0.png", "1.png", "2.png"):
+        (tmp_path / name).touch()
+    expected = verdicts(home, tmp_path)[0]
+    monkeypatch.setattr(file_verdicts, "AT_A_TIME", 2)
+    pd.testing.assert_frame_equal(verdicts(home, tmp_path)[0], expected, atol=1e-3)
+    assert expected.flagged.isna().tolist() == [True] * 3 + [False] * 5
+
+
+def test_an_audit_shows_what_fit_met(home, tmp_path):
+    known, model = album(tmp_path / "known", 80), ["--model", f"local-dir:{home / 'model'}"]
+    Image.new("RGB", (40, 30)).save(known / "=tea" / "black.png")
+    picture(500, COLOURS["café au lait"]).save(known / "=tea" / "<misfiled>.png")
+    shutil.copy(known / "=tea" / "3.png", known / "=tea" / "again.png")
+    fitted = oodlib("fit", known, *model, "-o", tmp_path / "a.guard").output
+    assert "some are worth a look" in fitted and "95% interval" in fitted
+    oodlib("audit", known, *model, "-o", tmp_path / "a.csv", "--sheet", tmp_path / "a.html")
+    found = pd.read_csv(tmp_path / "a.csv")
+    assert {
+        ("'=tea/black.png", "stray"),
+        ("'=tea/<misfiled>.png", "wrong label"),
+        ("'=tea/again.png", "near copy"),
+    } <= set(zip(found.name, found.finding, strict=True))
+    assert len(found) < 10 and found.like[found.finding == "wrong label"].item() == "café au lait"
+    assert "&lt;misfiled&gt;" in (tmp_path / "a.html").read_text("utf-8")
+    assert len(oodlib("audit", tmp_path / "a.guard").stdout.splitlines()) == len(found)
+
+
+def test_guards_are_evaluated_side_by_side(home, tmp_path):
+    odd = album(tmp_path / "odd", 10, {"a": (10, 10, 250), "b": (250, 250, 0)})
+    Guard.load(home / "a.guard").with_rate(0.5).save(tmp_path / "lax.guard")
+    same = album(tmp_path / "same", 40, start=1000)
+    done = oodlib("evaluate", home / "a.guard", tmp_path / "lax.guard", "--new", odd, "--new", same)
+    rows = done.stdout.splitlines()[1:5]
+    assert "100 [72, 100]" in rows[0] and "lax.guard" in rows[3]
+    caught = Guard.load(tmp_path / "lax.guard").check(same).flagged.mean()
+    assert f" {100 * caught:.0f} [" in rows[3] and 0.2 < caught < 0.8
+    assert "Expect it to catch about 100%" in oodlib("evaluate", home / "a.guard").stdout

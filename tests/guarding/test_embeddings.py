@@ -80,7 +80,7 @@ def test_the_command_and_python_make_the_same_guard():
         assert guard.screen(pool).flagged.tolist() == screened.flagged.tolist()
 
 
-@pytest.mark.parametrize("detector", ["nearest_neighbour", "mahalanobis_pp"])
+@pytest.mark.parametrize("detector", [None, "nearest_neighbour", "mahalanobis_pp"])
 @pytest.mark.parametrize("factor", [100, 0.01])
 def test_rows_on_another_scale_are_flagged(factor, detector):
     Guard.fit(None, read_embeddings("known.csv", labels="kind"), detector=detector).save("g")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 from oodlib import Activations, Guard, detectors, extract
 from oodlib._utils import cache
 from oodlib.data import load_ood
-from oodlib.guarding import DEFAULT_DETECTOR as DEFAULT
+from oodlib.guarding import APART_DETECTOR as DEFAULT
 
 # The perceptrons here are untrained, and the classes small.
 pytestmark = pytest.mark.filterwarnings("ignore:The model agrees", "ignore:.*classes as small")
@@ -50,7 +50,7 @@ def perceptron(seed=0, activation=nn.ReLU):
 def test_it_flags_photos_and_few_digits(options, digits, photos, classifier):
     guard = Guard.fit(classifier, loader(digits.train), loader(digits.calibration), **options)
     known, unknown = guard.check(loader(digits.test)), guard.check(photos)
-    assert list(known) == ["prediction", "score", "p_value", "flagged", "message"]
+    assert list(known) == ["prediction", "score", "p_value", "flagged", "message", "nearest"]
     assert known.flagged.mean() < 0.13 and unknown.flagged.mean() > 0.9
     assert known.flagged.equals(known.p_value <= 0.05)
     assert known.prediction.tolist() == extract(classifier, digits.test).logits.argmax(1).tolist()
@@ -124,6 +124,12 @@ def test_a_model_that_depends_on_its_batch_is_refused(size):
     model = nn.Sequential(nn.Unflatten(1, (2, 3)), norm, nn.Flatten(), perceptron())
     with pytest.raises(ValueError, match="rest of the batch"):
         Guard.fit(model, *(blobs(40, seed)[0].split(size) for seed in range(2)))
+
+
+def test_batch_statistics_of_plain_features_are_named_too():
+    model = nn.Sequential(nn.BatchNorm1d(6, track_running_stats=False), perceptron())
+    with pytest.raises(ValueError, match="rest of the batch"):
+        Guard.fit(model, blobs(40, 0)[0], blobs(40, 1)[0])
 
 
 def test_a_loader_gives_a_verdict_for_each_input_in_order():

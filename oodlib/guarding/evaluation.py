@@ -1,0 +1,55 @@
+"""How much a guard catches: measured on new inputs, or estimated from the known classes."""
+
+import warnings
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from oodlib import calibration, detectors, metrics, statistics
+from oodlib.activations import Activations
+from oodlib.detectors import Detector
+from oodlib.guarding import fitting
+
+#: An estimate uses at most so many known inputs, and treats at most so many classes as new.
+MOST_KNOWN, MOST_CLASSES = 300, 6
+
+
+def measure(known_scores: torch.Tensor, verdicts: pd.DataFrame) -> pd.Series:
+    """Return the share of some OOD inputs that were flagged, and the AUROC, with 95% intervals."""
+    caught = float(verdicts.flagged.mean())
+    low, high = statistics.wilson(caught, len(verdicts))
+    figures = {"inputs": len(verdicts), "caught": caught, "caught_low": low, "caught_high": high}
+    auroc = metrics.auroc_interval(known_scores, torch.tensor(verdicts.score.tolist()))
+    bounds = {"auroc_low": max(auroc.low, 0), "auroc_high": min(auroc.high, 1)}
+    return pd.Series(figures | {"auroc": auroc.value} | bounds)
+
+
+def estimate(
+    known: Activations, detector: Detector, rate: float, confidence: float | None
+) -> dict[int, float]:
+    """Return the share of each class that a guard fitted on the other classes would flag.
+
+    A class is passed over if the others are too few for a guard.
+    """
+    if known.labels is None or len(known.labels.unique()) < 2:
+        return {}
+    known = fitting.with_head(known[known.ids.argsort()[:MOST_KNOWN]], None, None)
+    caught = {}
+    for label in dict.fromkeys(known.labels.tolist()):  # in the order of digests, so at random
+        rest, new = known[known.labels != label], known[known.labels == label]
+        classes, numbers = rest.labels.unique(return_inverse=True)
+        unfitted, names = detectors.create(detector), list(map(str, classes.tolist()))
+        try:
+            with warnings.catch_warnings(action="ignore", category=detectors.DegenerateFitWarning):
+                rest = replace(rest, labels=numbers, classes=None)
+                train, held, _ = fitting.divide(rest, unfitted, rate, confidence, names)
+                fitted, scores = fitting.fit_and_calibrate(unfitted, train, held, rate, confidence)
+            theirs = fitted.score(fitting.with_head(new, held.weight, held.bias))
+        except ValueError:
+            continue
+        flagged = theirs > calibration.threshold(scores, rate, confidence)
+        caught[label] = float(flagged.double().mean())
+        if len(caught) == MOST_CLASSES:
+            break
+    return caught
