@@ -47,7 +47,7 @@ class NearestNeighbour(Detector):
     geometric mean over blocks of the leverage :math:`x^\top (X^\top X + 0.03 I)^{-1} x`, or 1 if
     there are no blocks. :math:`x` is a block's output at length 1, with a 1 appended, and :math:`X`
     has those of the training images. Leverage is a Mahalanobis distance that keeps the directions
-    in which no training image varies. It needs no labels, and is the guard's default.
+    in which no training image varies. It needs no labels.
     """
 
     needs = ("features",)
