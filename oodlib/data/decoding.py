@@ -1,6 +1,7 @@
 """The one reader of encoded images, for folders, tables and the guard."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -12,6 +13,8 @@ from PIL import ExifTags, Image, ImageOps
 
 #: A little under what Pillow itself refuses.
 MAX_PIXELS = 175_000_000
+#: Pillow warns from half of that. Threads share the filters of warnings, so they take turns.
+_LARGE, _TURN = Image.DecompressionBombWarning, threading.Lock()
 log = logging.getLogger(__name__)
 pillow_heif.register_heif_opener()
 
@@ -33,7 +36,7 @@ def pages(
         ValueError: With ``name`` and the cause, whatever is wrong with the image.
     """
     with _naming(name), opener() as file:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        with _TURN, warnings.catch_warnings(action="ignore", category=_LARGE):
             image = Image.open(file)
         if side and image.format in ("JPEG", "MPO"):
             _check_size(image)
@@ -65,8 +68,7 @@ def is_plain(image: Image.Image) -> bool:
 
 def _plain(stored: Image.Image, name: str) -> Image.Image:
     _check_size(stored)
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        image = stored.copy()
+    image = stored.copy()
     _turn_upright(image, name)
     if image.mode[0] in "IF":  # Pillow would clip these to white
         return _eight_bits(np.asarray(image))

@@ -74,7 +74,7 @@ class Album:
         """List what a detector, which was fitted on these ``rows`` of the album, found in them."""
         by_id = dict(zip(self.rows.ids.tolist(), self.names, strict=True))
         names = [by_id[each] for each in rows.ids.tolist()]
-        found = []
+        found: list[tuple[str, str, str | None, str]] = []
         strays = fitted.strays_.nonzero()[:, 0]
         for row in strays[fitted.held_out_[strays].argsort(descending=True)].tolist():
             found.append((names[row], STRAY, None, "It is far from the rest of its class."))

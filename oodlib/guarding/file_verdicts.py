@@ -27,7 +27,8 @@ def of_images(
     each = (folders.image_files(path) if path.is_dir() else [path] for path in paths)
     files = list(dict.fromkeys(chain.from_iterable(each)))
     waiting = iter(tqdm(files, unit="image", disable=None, leave=False))
-    parts, errors = [], {}
+    parts = []
+    errors: dict[int, str] = {}
     for start in range(0, len(files), size := len(files) if together else AT_A_TIME):
         pages = Pages(islice(waiting, size), adapter.side, adapter.whole, lenient=True)
         try:

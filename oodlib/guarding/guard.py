@@ -246,8 +246,9 @@ class Guard:
         return folders.image_files(Path(given)) if listed else []
 
     def _pages(self, given: Any, **options: Any) -> Any:
-        reads_images = isinstance(self.adapter, image_adapter.ImageAdapter)
-        return self.adapter.pages(given, **options) if reads_images else given
+        if isinstance(self.adapter, image_adapter.ImageAdapter):
+            return self.adapter.pages(given, **options)
+        return given
 
     def evaluate(self, images: Any = None) -> pd.Series:
         """Say how much of what is new this guard catches.

@@ -3,9 +3,10 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,15 @@ from oodlib.data.images import square
 
 #: Small batches of large images save memory.
 BATCH = 16
+#: The most files that are decoded at once, each of which may be large.
+DECODERS = 4
 THUMBNAIL = 96
 IMAGE = Image.Image | str | os.PathLike | bytes | bytearray | memoryview | io.IOBase
 
 
 @dataclass(eq=False)
 class Pages:
-    """Yields batches with pixels from 0 to 1, holding one page of full size at a time.
+    """Yields batches with pixels from 0 to 1.
 
     Attributes:
         whole: Squeeze all of a page into the square. Guards of format 1 cut out its centre.
@@ -62,19 +65,27 @@ class Pages:
     def _squares(self) -> Iterator[np.ndarray]:
         many = isinstance(self.images, Sized) and len(self.images) > BATCH
         shown = tqdm(self.images, unit="image", disable=None, leave=False) if many else self.images
-        for number, image in enumerate(shown):
-            try:
-                prepared = list(map(self._prepare, self._open(image, number)))
-            except ValueError as error:
-                if not self.lenient:
-                    raise
-                self.errors[number] = str(error)
-                continue
-            for page, (pixels, small) in enumerate(prepared, 1):
-                self.places.append((number, page))
-                if self.thumbnails is not None:
-                    self.thumbnails.append(np.array(small))
-                yield pixels
+        numbered = enumerate(shown)
+        with ThreadPoolExecutor(min(DECODERS, torch.get_num_threads())) as threads:
+            while jobs := {
+                number: threads.submit(list, map(self._prepare, self._open(image, number)))
+                for number, image in islice(numbered, BATCH)
+            }:
+                for number, job in jobs.items():
+                    yield from self._collect(number, job)
+
+    def _collect(self, number: int, job: Future[Any]) -> Iterator[np.ndarray]:
+        try:
+            prepared = job.result()
+        except ValueError as error:
+            if not self.lenient:
+                raise
+            self.errors[number], prepared = str(error), []
+        for page, (pixels, small) in enumerate(prepared, 1):
+            self.places.append((number, page))
+            if self.thumbnails is not None:
+                self.thumbnails.append(np.array(small))
+            yield pixels
 
     def _prepare(self, page: Image.Image) -> tuple[np.ndarray, Image.Image | None]:
         page, small = page.convert("RGB"), None
@@ -95,9 +106,9 @@ class Pages:
                     f"{image} is a folder. Give one folder alone, or a list of images."
                 )
             self.paths[number] = os.fspath(image)
-            pages = decoding.pages(partial(open, image, "rb"), os.fspath(image), side)
+            pages = decoding.pages(lambda: Path(image).open("rb"), os.fspath(image), side)
         elif isinstance(image, IMAGE):
-            encoded = image.read() if isinstance(image, io.IOBase) else image
+            encoded: Any = image.read() if isinstance(image, io.IOBase) else image
             pages = decoding.pages(lambda: io.BytesIO(encoded), name, side)
         else:
             raise TypeError(f"The image {name} is a {type(image).__name__}, among image files.")

@@ -4,7 +4,6 @@ import base64
 import html
 import io
 from collections.abc import Iterable
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -151,8 +150,8 @@ def _escape(value: object) -> str:
 
 
 def _judged(row: Any) -> str:
-    number = 1 if pd.isna(page := getattr(row, "page", None)) else int(page)
-    pages = decoding.pages(partial(Path(row.file).open, "rb"), str(row.file), side=320)
+    number = 1 if pd.isna(page := getattr(row, "page", 1)) else int(page)
+    pages = decoding.pages(lambda: Path(row.file).open("rb"), str(row.file), side=320)
     [image] = islice(pages, number - 1, number)
     image.thumbnail((320, 320))
     return _image(row.file, image)

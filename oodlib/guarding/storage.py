@@ -65,8 +65,8 @@ def adapter_state(adapter: Adapter) -> dict[str, Any]:
         return {"kind": "tensors", **state}
     layer = adapter.model.head
     head = [layer.weight, layer.bias] if isinstance(layer, nn.Linear) else None
-    state |= {"name": adapter.model.source, "head": head, "whole": adapter.whole}
-    return {"kind": "images", **state}
+    named = {"name": adapter.model.source, "head": head, "whole": adapter.whole}
+    return {"kind": "images", **state, **named}
 
 
 def adapter_of(state: dict[str, Any], model: Any) -> Adapter:
