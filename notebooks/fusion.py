@@ -174,13 +174,12 @@ for trial in [*trials, *cases, *damaged.values()]:
     run.used(trial)
 
 # %% [markdown]
-# `cache` keeps each fit and score for later sections. ViM gets a dimension that small sets allow.
+# `cache` keeps each fit and score for later sections.
 
 # %%
 @cache
 def fitted(name, case):
-    settings = {"dimension": min(case.train.features.shape) // 2} if name == "vim" else {}
-    return create(name, **settings).fit(case.train, case.calibration)
+    return create(name).fit(case.train, case.calibration)
 
 
 @cache

@@ -304,9 +304,8 @@ choices[(choices.detector == "pooled") & (choices.kind != "corrupted")]
 # %% mystnb={"image": {"alt": "Mean AUROC of every detector on near, far and corrupted images, for each group of networks."}}
 RIVALS, GROUP = ["energy", "msp", "knn", "vim", "layer_mahalanobis"], ["weights", "kind"]
 for net in nets:
-    settings = {"vim": {"dimension": min(net.train.features.shape) // 2}}
     for name in RIVALS:
-        detector = create(name, **settings.get(name, {})).fit(net.train, net.calibration)
+        detector = create(name).fit(net.train, net.calibration)
         net.enter(board, name, detector.score)
 run.table("metrics", board.metrics())
 run.table("summary", board.summary(PAIR))

@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -45,6 +46,11 @@ def pages(
         for page in range(1, getattr(image, "n_frames", 1) if image.format == "TIFF" else 1):
             image.seek(page)
             yield _plain(image, name)
+
+
+def file_pages(path: Path, side: int | None = None) -> Iterator[Image.Image]:
+    """Read the :func:`pages` of a file."""
+    return pages(lambda: path.open("rb"), str(path), side)
 
 
 def plain(image: Image.Image, name: str) -> Image.Image:

@@ -17,9 +17,10 @@ REACH = 10
 #: Near copies lie within this share of each other's reach. Where images vary in few directions,
 #: many come that close by chance, so the share is then lowered until only ``CHANCE`` of them do.
 NEAR, CHANCE = 0.75, 0.1
-#: A stray's reach is so many robust standard deviations above that of its class.
-STRAY = 4.0
-#: The greatest share of strays.
+#: A stray's reach is so many robust standard deviations above the usual, both within its
+#: class and among all the images. Fewer will do if its nearest neighbour is a stray.
+STRAY, STRAYS_KIN = 2.5, 0.5
+#: The greatest share of strays, before their kin.
 MOST_STRAYS = 0.05
 #: How many neighbours set an image's spacing, and how many parts are left out in turn.
 NEIGHBOURS, FOLDS = 5, 20
@@ -97,7 +98,7 @@ class Survey:
     Attributes:
         groups: For each image, the first row among its near copies, which may be its own. A group
             has at most :data:`REACH` members, so a longer video counts as several.
-        strays: Whether it lies unusually far from the rest of its class.
+        strays: Whether it lies unusually far from the others.
         squares: Its squared distances to its nearest neighbours, which are the rows ``others``.
     """
 
@@ -124,11 +125,13 @@ class Survey:
             place = min(REACH, len(own) // 2)  # the nearest of all is the image itself
             reach[rows] = nearest(own, own, place + 1)[0][:, -1].sqrt() + _ROUNDING
             excess[rows] = (reach[rows] / reach[rows].median()).log()
-        spread = 1.48 * float(excess.abs().median())
-        strays = excess > max(STRAY * spread, float(excess.quantile(1 - MOST_STRAYS)))
-
         squares, others = nearest(points, points, REACH + 2 * NEIGHBOURS)
-        distances = squares.sqrt() + _ROUNDING
+        distances, spread = squares.sqrt() + _ROUNDING, 1.48 * float(excess.abs().median())
+        overall = distances[:, min(REACH, len(images) // 2)]
+        excess = excess.minimum((overall / overall.median()).log())
+        strays = excess > max(STRAY * spread, float(excess.quantile(1 - MOST_STRAYS)))
+        strays |= strays[others[:, :2]].any(1) & (excess > STRAYS_KIN * spread)
+
         near = min(near, (CHANCE / REACH) ** _growth(distances[:, : len(images) // 2]))
         ratios = distances / reach[:, None].minimum(reach[others])
         return cls(_join(others, ratios, near), strays, squares, others)

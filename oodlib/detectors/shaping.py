@@ -50,9 +50,9 @@ class ReAct(_Shaping):
         super()._fit(train)
         self.ceiling_ = percentile(train.features, self.percentile)
         if self.ceiling_ <= train.features.min():
-            raise ValueError(
+            self.warnings_.append(
                 f"At least {self.percentile:g}% of the activations are {self.ceiling_:g}, so ReAct "
-                "would clip all to that and give every image the same score. Use a higher "
+                "clips all to that and gives every image the same score. Use a higher "
                 "percentile, or 'energy'."
             )
 

@@ -77,7 +77,7 @@ class Album:
         found: list[tuple[str, str, str | None, str]] = []
         strays = fitted.strays_.nonzero()[:, 0]
         for row in strays[fitted.held_out_[strays].argsort(descending=True)].tolist():
-            found.append((names[row], STRAY, None, "It is far from the rest of its class."))
+            found.append((names[row], STRAY, None, "It is far from the others."))
         for row in fitted.leads_.argsort(descending=True)[: (fitted.leads_ > LEAD).sum()].tolist():
             number = int(rows.labels.unique()[fitted.predicted_[row]])
             better = classes[number] if classes else str(number)

@@ -106,7 +106,7 @@ class Pages:
                     f"{image} is a folder. Give one folder alone, or a list of images."
                 )
             self.paths[number] = os.fspath(image)
-            pages = decoding.pages(lambda: Path(image).open("rb"), os.fspath(image), side)
+            pages = decoding.file_pages(Path(image), side)
         elif isinstance(image, IMAGE):
             encoded: Any = image.read() if isinstance(image, io.IOBase) else image
             pages = decoding.pages(lambda: io.BytesIO(encoded), name, side)

@@ -151,8 +151,7 @@ def _escape(value: object) -> str:
 
 def _judged(row: Any) -> str:
     number = 1 if pd.isna(page := getattr(row, "page", 1)) else int(page)
-    pages = decoding.pages(lambda: Path(row.file).open("rb"), str(row.file), side=320)
-    [image] = islice(pages, number - 1, number)
+    [image] = islice(decoding.file_pages(Path(row.file), side=320), number - 1, number)
     image.thumbnail((320, 320))
     return _image(row.file, image)
 

@@ -182,7 +182,9 @@ def _notes(graded: NotebookNode) -> list[str]:
 
 def _errors(cell: NotebookNode) -> list[str]:
     errors = [output for output in cell.get("outputs", []) if output.output_type == "error"]
-    return [re.sub(r"\W", "", error.ename)[:40] or "Error" for error in errors]
+    # From Python 3.13, that is the name of a syntax error at the end of a cell.
+    names = (error.ename.replace("_IncompleteInputError", "SyntaxError") for error in errors)
+    return [re.sub(r"\W", "", name)[:40] or "Error" for name in names]
 
 
 def _id(cell: NotebookNode) -> str | None:
