@@ -48,6 +48,11 @@ class Album:
         pictures = None if thumbnails is None else thumbnails[kept]
         return cls([names[row] for row in kept], rows, pictures, copies)
 
+    def require(self) -> None:
+        """Refuse an empty album."""
+        if not self.names:
+            raise ValueError("This guard keeps no names or features of its inputs. Fit it again.")
+
     def joined(self, more: "Album") -> "Album":
         """Return this album with the inputs of another, which must be new to it."""
         if not self.names or not more.names:

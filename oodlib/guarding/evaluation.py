@@ -13,6 +13,8 @@ from oodlib.guarding import fitting
 
 #: An estimate uses at most so many known inputs, and treats at most so many classes as new.
 MOST_KNOWN, MOST_CLASSES = 300, 6
+#: A smaller class is not treated as new, since its share would be luck.
+LEAST_NEW = 3
 
 
 def measure(known_scores: torch.Tensor, verdicts: pd.DataFrame) -> pd.Series:
@@ -38,6 +40,8 @@ def estimate(
     caught = {}
     for label in dict.fromkeys(known.labels.tolist()):  # in the order of digests, so at random
         rest, new = known[known.labels != label], known[known.labels == label]
+        if len(new) < LEAST_NEW:
+            continue
         classes, numbers = rest.labels.unique(return_inverse=True)
         unfitted, names = detectors.create(detector), list(map(str, classes.tolist()))
         try:

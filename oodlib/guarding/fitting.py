@@ -147,7 +147,8 @@ def divide(
         rest, tested = found[places % 4 != 0], found[places % 4 == 0]
     if missing := sorted(set(range(len(classes))) - set(rest.labels.tolist())):
         raise ValueError(
-            f"The class {classes[missing[0]]!r} has too few images: none is left to fit."
+            f"The class {classes[missing[0]]!r} has too few images: none is left to fit, once "
+            f"{len(found) - len(rest)} of all {len(found)} are set aside. Add images."
         )
     weights = [tensor.float() for tensor in fit_probe(rest.features, rest.labels)]
     right = with_head(tested, *weights).logits.argmax(1) == tested.labels

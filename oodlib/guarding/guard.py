@@ -264,6 +264,7 @@ class Guard:
         """
         if images is not None:
             return evaluation.measure(self.known.scores, self.check(images))
+        self.album.require()
         rows = self.known.rows if self.known.left_out else self.album.rows
         caught = evaluation.estimate(rows, self.detector, self.false_alarm_rate, self.confidence)
         names = {number: self.classes[number] if self.classes else number for number in caught}
@@ -276,8 +277,7 @@ class Guard:
             A row for each ``finding``, which is ``"stray"``, ``"wrong label"`` or ``"near copy"``:
             the input's ``name``, the class or the input that it is ``like``, and a ``message``.
         """
-        if not self.album.names:
-            raise ValueError("This guard keeps no names or features of its inputs. Fit it again.")
+        self.album.require()
         if isinstance(self.detector, KernelRidge) and self.known.left_out:
             return self.album.audit(self.detector, self.known.rows, self.classes)
         return self.album.audit(KernelRidge().fit(self.album.rows), self.album.rows, self.classes)
@@ -318,8 +318,8 @@ class Guard:
             files = pages.names()
             names = [files[row] or name for row, name in zip(rows, names, strict=True)]
             pictures = torch.from_numpy(np.array(pages.thumbnails)[rows])
-        guessed = replace(new, labels=None if new.logits is None else new.logits.argmax(1))
-        album = self.album.joined(Album.of(guessed, names, pictures))
+        new = replace(new, labels=_classes_of(new, names, self.classes), classes=None)
+        album = self.album.joined(Album.of(new, names, pictures))
         grown, detector = self.known.grown(new, self.detector, self.false_alarm_rate)
         return replace(self, detector=detector, known=grown, album=album)
 
@@ -356,6 +356,16 @@ class Guard:
             album=Album(**state["album"]),
             origin=writing.checksum(Path(path).read_bytes()),
         )
+
+
+def _classes_of(new: Activations, names: Sequence[str], classes: list[str]) -> torch.Tensor:
+    """Take each input's class from its label or its folder's name, and else from the head."""
+    given = [Path(name).parent.name for name in names]
+    if new.labels is not None:
+        given = [new.classes[n] if new.classes else str(n) for n in new.labels.tolist()]
+    guessed = [0] * len(new) if new.logits is None else new.logits.argmax(1).tolist()
+    pairs = zip(given, guessed, strict=True)
+    return torch.tensor([classes.index(name) if name in classes else n for name, n in pairs])
 
 
 def _is_folder(given: Any) -> bool:

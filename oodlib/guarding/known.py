@@ -60,10 +60,10 @@ class Known:
         return known.widened(train).widened(held)
 
     def grown(self, new: Activations, detector: Detector, rate: float) -> tuple["Known", Detector]:
-        """Add calibration inputs, each to its predicted class, and return the detector to use."""
+        """Add labelled calibration inputs, and return the detector to use with them."""
         guessed = None if new.logits is None else new.logits.argmax(1)
         # With just the fields of the first.
-        rows = Activations.concatenate([self.rows, replace(new, labels=guessed, classes=None)])
+        rows = Activations.concatenate([self.rows, new])
         start, predictions = len(self.training), self.predictions
         if predictions is not None and guessed is not None:
             predictions = torch.cat([predictions, guessed])

@@ -22,10 +22,11 @@ def fitted(fit: Fit, guard: Guard, unreadable: int) -> list[str]:
         f"threshold {how}.{broken}",
         _naming(fit),
         f"The promise: {messages.promise(guard.false_alarm_rate, guard.confidence, noun)}.",
-        estimated(guard.evaluate(), noun),
     ]
-    if guard.album.names and len(found := guard.audit()):
-        lines += [f"{audited(found, len(guard.album.names), noun)} See `oodlib guard audit`."]
+    if guard.album.names:
+        lines += [estimated(guard.evaluate(), noun)]
+        if len(found := guard.audit()):
+            lines += [f"{audited(found, len(guard.album.names), noun)} See `oodlib guard audit`."]
     return lines
 
 
@@ -53,9 +54,9 @@ def estimated(caught: pd.Series, noun: str) -> str:
             "`oodlib guard evaluate --new`."
         )
     return (
-        f"Expect it to catch about {caught.mean():.0%} of the {noun} of a new class like yours: "
-        f"with {len(caught)} of your classes treated as new in turn, it caught from "
-        f"{caught.min():.0%} ({printable(caught.idxmin())}) to {caught.max():.0%}."
+        f"Expect it to catch about {caught.mean():.0%} of the {noun} of a new class like yours. "
+        f"With {len(caught)} of your classes treated as new in turn, it caught from "
+        f"{caught.min():.0%} to {caught.max():.0%}, and least of {printable(caught.idxmin())!r}."
     )
 
 

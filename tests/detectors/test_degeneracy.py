@@ -50,6 +50,7 @@ DEGENERATE = [
         for name in ("ash", "scale")
     ),
     ("scale", draw(600, change=lambda f: f - 1), "negative"),
+    ("react", draw(600, change=lambda f: f * (f > 6)), "every image the same score"),
     ("nnguide", draw(40, classes=10), "'nnguide' with k=1"),
     ("dice", replace(HEALTHY, weight=HEALTHY.weight * torch.eye(3, 1)), "67% of the classes"),
     ("she", replace(HEALTHY, labels=0 * HEALTHY.labels), "labels number the logits"),
@@ -91,7 +92,6 @@ FLAT = draw(600, change=lambda f: f[:, :4] @ torch.eye(4, 12).add(1))
     ("name", "train", "message"),
     [
         ("relative_mahalanobis", draw(60, classes=1), "one class"),
-        ("react", draw(600, change=lambda f: f * (f > 6)), "every image the same score"),
         ("openmax", lowered(HEALTHY, 20), "not clearly above 0"),
         ("vim(dimension=4)", FLAT, "rank of 4"),
     ],

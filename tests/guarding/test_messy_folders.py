@@ -98,3 +98,11 @@ def test_too_many_known_rows_are_refused(monkeypatch):
     monkeypatch.setattr(fitting, "MOST_SURVEYED", 50)
     with pytest.raises(ValueError, match="at most 50 rows, but there are 60"):
         Guard.fit(None, things(60, 1))
+
+
+@pytest.mark.parametrize("classes", [[0], [0, 1]])
+def test_added_rows_keep_their_own_labels(classes):
+    guard, more = Guard.fit(None, things(60, 1, classes)), things(4, 2, [0])
+    grown = guard.with_calibration(Activations(features=more.features, labels=[0, 0, 0, 1]))
+    assert grown.known.rows.labels.sum() == 31 * (len(classes) - 1)
+    assert grown.audit().finding.tolist().count("wrong label") == len(classes) - 1
