@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from tqdm import tqdm
 
 import oodlib
 from oodlib import results, training
@@ -48,6 +50,8 @@ class Run:
     """
 
     def __init__(self, study: str, namespace: Mapping[str, Any], force: bool = False) -> None:
+        # Its usual lock is a semaphore, which Python 3.14 reports as leaked when a kernel ends.
+        tqdm.set_lock(threading.RLock())
         self.study = study
         self.parameters = _parameters(study, namespace)
         self._chosen, self._force = self.parameters.pop("output_dir", None), force

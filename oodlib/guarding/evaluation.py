@@ -32,7 +32,7 @@ def estimate(
 ) -> dict[int, float]:
     """Return the share of each class that a guard fitted on the other classes would flag.
 
-    A class is passed over if the others are too few for a guard.
+    A class is passed over if no guard can be fitted on the others.
     """
     if known.labels is None or len(known.labels.unique()) < 2:
         return {}
@@ -50,7 +50,7 @@ def estimate(
                 train, held, _ = fitting.divide(rest, unfitted, rate, confidence, names)
                 fitted, scores = fitting.fit_and_calibrate(unfitted, train, held, rate, confidence)
             theirs = fitted.score(fitting.with_head(new, held.weight, held.bias))
-        except ValueError:
+        except Exception:  # a user's detector may fail in any way when a class is missing
             continue
         flagged = theirs > calibration.threshold(scores, rate, confidence)
         caught[label] = float(flagged.double().mean())
