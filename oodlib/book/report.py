@@ -21,10 +21,16 @@ class Text(str):
     __repr__ = str.__str__
 
 
-def load(study: str) -> Results:
-    """Return the run that the book shows: the user's if the build has one, else the published."""
+def load(study: str, needs: str | None = None) -> Results:
+    """Return the run that the book shows: the user's if the build has one, else the published.
+
+    The published one also stands in where the user's lacks the table that the page ``needs``.
+    """
     folders = filter(None, os.environ.get("OODLIB_RESULTS", "").split(os.pathsep))
-    return by_study(folders).get(study) or Results(project.published() / study)
+    own = by_study(folders).get(study)
+    if own and (needs is None or needs in own.record["tables"]):
+        return own
+    return Results(project.published() / study)
 
 
 def is_published(run: Results) -> bool:

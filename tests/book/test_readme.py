@@ -58,6 +58,15 @@ def test_safety(readme):
     assert f"better than fusion does, by {lead:.1f} AUROC points" in readme
 
 
+def test_your_data(readme):
+    mean = table("your_data", "domain_means").query("role == 'all' and guard == 'Default'")
+    worst = table("your_data", "domains").query("guard == 'Default'").nsmallest(1, "caught")
+    assert f"catches {mean.caught.item():.0%} of the other half" in readme
+    assert (
+        f"On {worst.domain.item().replace('_', ' ')} it catches {worst.caught.item():.0%}" in readme
+    )
+
+
 def test_speed(readme):
     targets = table("speed", "targets")
     measured = targets.set_index("target").measured
