@@ -21,7 +21,8 @@ def series_style(name: Any, place: int, column: str | None = None) -> dict[str, 
 
 def interval_marks(ax: Axes, rows: pd.DataFrame, value: str, y: Any, **look: Any) -> None:
     """Mark ``value`` in points, on a line for its interval and a pale band for its seeds' range."""
-    ax.hlines(y, 100 * rows.seed_min, 100 * rows.seed_max, look["color"], lw=5, alpha=0.25)
+    if "seed_min" in rows:
+        ax.hlines(y, 100 * rows.seed_min, 100 * rows.seed_max, look["color"], lw=5, alpha=0.25)
     ax.hlines(y, 100 * rows.low, 100 * rows.high, look["color"], lw=1.1)
     ax.plot(100 * rows[value], y, ls="", **look)
 
