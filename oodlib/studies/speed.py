@@ -26,6 +26,7 @@ from oodlib.detectors.geometry import NNGuide
 from oodlib.detectors.linalg import product
 from oodlib.experiment import Run, Trial
 from oodlib.extraction import extract
+from oodlib.guarding import DEFAULT_MODEL
 from oodlib.guarding.guard import Guard
 from oodlib.studies.speed_figures import relative_to, worst_growth
 
@@ -379,7 +380,7 @@ def record_targets(
         relative_to(photos, "forward pass", ["model"]).query("rival == 'check'").itertuples()
     ):
         target = f"Guard on photographs, {plots.network_name(row.model)}: time over a forward pass"
-        rows.append((target, row.ratio, "≤", run.parameters["photo_models"][row.model]))
+        rows.append((target, row.ratio, "≤", 1.15 if row.model == DEFAULT_MODEL else 1.5))
     targets = pd.DataFrame(rows, columns=["target", "measured", "side", "bound"])
     at_least, at_most = targets.measured >= targets.bound, targets.measured <= targets.bound
     return run.table("targets", targets.assign(met=at_least.where(targets.side == "≥", at_most)))
