@@ -209,5 +209,5 @@ def load_splits(name: str, folder: Path, size: int) -> tuple[ImageSet, ImageSet]
             for path, n in zip(files, labels, strict=True)
         )
         parts.append(ImageSet(name, **to_tensors(labelled, size), classes=classes))
-    parts = without_near_copies(parts[::-1])[::-1]  # a test image is kept, and its copy goes
+    parts = without_near_copies(parts)  # a user's model has seen the train split, so that stays
     return (parts[0], parts[1]) if parts[1:] else hold_out_test(parts[0])

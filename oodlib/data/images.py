@@ -143,6 +143,9 @@ def without_near_copies(parts: Sequence[ImageSet]) -> list[ImageSet]:
     rows = torch.cat([_compared(part.images) for part in parts])
     labels = torch.cat([part.labels for part in parts])
     firsts = Survey.of(Activations(features=rows, labels=labels), near=0.5).firsts
+    ids = torch.cat([part.ids for part in parts])
+    _, places, counts = ids.unique(return_inverse=True, return_counts=True)
+    firsts |= counts[places] > 1  # a trial must see that its very images are in two splits
     if copies := int((~firsts).sum()):
         log.warning("Passed over %d near copies in %s.", copies, parts[0].name)
     masks = firsts.split([len(part) for part in parts])

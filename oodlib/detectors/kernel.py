@@ -41,7 +41,7 @@ class Bank(Detector):
         points = self.points_[self.regressed_]
         kernel = (-squared_distances(points, points).double()).exp()
         kernel.diagonal().add_(RIDGE)
-        self.weights_ = torch.linalg.solve(kernel, labels[self.regressed_].double())
+        self.weights_ = torch.linalg.solve(kernel, labels[self.regressed_].double()).contiguous()
         return self
 
     def signals(self, images: Activations) -> tuple[torch.Tensor, torch.Tensor]:

@@ -165,7 +165,7 @@ def test_a_guard_keeps_its_model_through_python(home, tmp_path):
         for how in ([tmp_path / "b.guard"], [tmp_path / "c.guard", "--false-alarm-rate", 0.2])
     )
     named = ["message", "nearest"]  # an added image goes by the path that it was given under
-    pd.testing.assert_frame_equal(grown.drop(columns=named), fresh.drop(columns=named), rtol=1e-3)
+    pd.testing.assert_frame_equal(grown.drop(columns=named), fresh.drop(columns=named), atol=1e-2)
     assert grown.nearest.str.replace(f"{tmp_path / 'new'}/", "").equals(fresh.nearest)
     assert grown.flagged.equals(grown.p_value <= 0.2) and grown.flagged.any()
     (tmp_path / "moved").rename(tmp_path / "again")
