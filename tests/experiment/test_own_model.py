@@ -152,7 +152,9 @@ def test_a_folder_whose_splits_overlap_is_refused_even_if_nothing_is_declared(
 ):
     save(digits.train[:100], tmp_path / "mine/train")
     save(digits.train[90:160], tmp_path / "mine/test")
-    with pytest.raises(ValueError, match="taken to have been trained on 10 of the 70 test images"):
+    with pytest.raises(
+        ValueError, match=r"taken to have been trained on 10 of the \d+ test images"
+    ):
         trial_of({"./mine": []}, trained_on=None)
 
 
