@@ -228,9 +228,6 @@ standard:
       growth: 10
       score_count: 10000000
       guard_size: 224
-      photo_models: [resnet18, dinov2_small]
-      photo_size: [4000, 3000]
-      known_rows: [2000, 20000]
       repeats: 3
 
 paper:

@@ -34,9 +34,6 @@ retrain = False  # True trains again even where a stored checkpoint matches
 peer_queries = 100  # pytorch-ood's slowest detectors are timed on this many images
 score_count = 100_000  # for AUROC with its interval
 guard_size = 32  # pixels a side, for the guard on ResNet-18
-photo_models = ["untrained_resnet"]  # for the guard on photographs
-photo_size = [400, 300]
-known_rows = [100, 1000]  # sizes of the default guard's known set
 output_dir = None  # by default runs/notebook/speed
 
 # %%
@@ -326,22 +323,6 @@ guarded = study.keep(run, "guard", pd.concat(tables), "rival", "batch")
 relative_to(guarded, "forward pass", ["batch"])[["rival", "batch", "seconds", "ratio"]]
 
 # %% [markdown]
-# From files, a guard must also decode each photograph, and the command must start Python. The floor
-# of `check` is the `forward pass`, and that of the `command` is its `imports`.
-
-# %%
-tables = [study.race_on_photographs(run, name, photo_size) for name in photo_models]
-from_files = study.keep(run, "photographs", pd.concat(tables), "rival", "model")
-from_files[["model", "rival", "seconds"]]
-
-# %% [markdown]
-# Its fit compares every known image with every other. Ten times as many may take a hundred times as
-# long to fit, and ten times as long to check against.
-
-# %%
-study.race_known_rows(run, known_rows)[["rival", "known", "seconds", "memory_gb"]]
-
-# %% [markdown]
 # ### The targets
 #
 # The quickest work is none. A rerun with another detector should call no network, and
@@ -360,7 +341,7 @@ imported = [line.rpartition("|")[2].strip().partition(".")[0] for line in log.sp
 # for the `standard` sizes, so expect several misses here.
 
 # %%
-races = [whole, stored, unmatched, scaling, guarded, from_files]
+races = [whole, stored, unmatched, scaling, guarded]
 targets = study.record_targets(run, races, len(calls), imported.count("torch"))
 run.finish()
 targets

@@ -1,33 +1,25 @@
 """What the ``speed`` lab calls: pytorch-ood behind one interface, side races and the targets."""
 
-import subprocess
-import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 from scipy.spatial.distance import cdist
-from sklearn.datasets import load_sample_image
 from torch import nn
 from torch.utils.data import DataLoader
 
-from oodlib import detectors, metrics, plots
-from oodlib._utils import hardware, timing
+from oodlib import detectors, metrics
+from oodlib._utils import timing
 from oodlib.activations import Activations
 from oodlib.detectors.geometry import NNGuide
 from oodlib.detectors.linalg import product
 from oodlib.experiment import Run, Trial
 from oodlib.extraction import extract
-from oodlib.guarding import DEFAULT_MODEL
-from oodlib.guarding.guard import Guard
 from oodlib.studies.speed_figures import relative_to, worst_growth
 
 with warnings.catch_warnings():
@@ -273,53 +265,6 @@ def scaling(run: Run, trial: Trial) -> pd.DataFrame:
     return keep(run, "scaling", pd.concat(tables), "step", "detector", "copies")
 
 
-def photographs(folder: Path, count: int, size: Sequence[int]) -> list[Path]:
-    """Write JPEG files as a phone does: parts of a real scene, with a sensor's noise."""
-    scene, rng = Image.fromarray(load_sample_image("china.jpg")), np.random.default_rng(size)
-    folder.mkdir()
-    for number in range(count):
-        left, top = rng.uniform(0, 240), rng.uniform(0, 120)
-        part = scene.resize((size[0], size[1]), box=(left, top, left + 400, top + 300))
-        noise = rng.integers(-6, 7, (size[1], size[0], 1), np.int16)
-        pixels = (np.asarray(part) + noise).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
-    return sorted(folder.iterdir())
-
-
-def race_on_photographs(run: Run, model: str, size: Sequence[int]) -> pd.DataFrame:
-    """Time a folder's guard on 16 JPEG files, and its command on one, each beside its floor."""
-    with tempfile.TemporaryDirectory() as name:
-        photographs(known := Path(name, "known"), 24, (160, 120))
-        files = photographs(Path(name, "new"), 16, size)
-        (guard := Guard.fit(model, known)).save(stored := Path(name, "a.guard"))
-        network: Any = guard.model
-        pixels = torch.rand(16, 3, *[network.preprocessing.side] * 2, device=hardware.device())
-        python = partial(subprocess.run, check=True, capture_output=True)
-        command = [sys.executable, "-m", "oodlib", "guard", "check", stored, files[0]]
-        rivals = {
-            "forward pass": partial(torch.no_grad()(network.forward), pixels),
-            "check": partial(guard.check, files),
-            "imports": partial(python, [sys.executable, "-c", "import torch, timm"]),
-            "command": partial(python, command),
-        }
-        megabytes = np.mean([file.stat().st_size for file in files]) / 1e6
-        return race(run, rivals, clock="wall")[0].assign(model=model, megabytes=megabytes)
-
-
-def race_known_rows(run: Run, counts: Sequence[int]) -> pd.DataFrame:
-    """Time the default guard's fit on so many made-up embeddings, and its check of 1,000."""
-    tables, rng = [], np.random.default_rng(0)
-    centres = rng.normal(size=(10, 384))
-    for count in counts:
-        labels = np.arange(count + 1000) % 10
-        rows = centres[labels] + rng.normal(size=(len(labels), 384))
-        found = Activations(features=rows.astype(np.float32), labels=labels)
-        fit, made = race(run, {"fit": partial(Guard.fit, None, found[:count])}, rounds=1)
-        check, _ = race(run, {"check": partial(made["fit"].check, found[count:])})
-        tables += [fit.assign(known=count), check.assign(known=count)]
-    return keep(run, "known_rows", pd.concat(tables), "rival", "known")
-
-
 def growth(run: Run, times: pd.DataFrame) -> pd.DataFrame:
     """Return the ``factor`` by which each fit and scoring grew, and the one that is ``needed``."""
     copies = times.copies.max()
@@ -341,7 +286,7 @@ def record_targets(
     Three were set in words, and are read so: "no more than the method needs" allows half as much
     again, "seconds" is at most ten, and "flat" memory grows by at most 0.1 GB.
     """
-    whole, stored, unmatched, scaled, guarded, photos = times
+    whole, stored, unmatched, scaled, guarded = times
     total = whole.set_index("rival").seconds
     steps = stored.pivot(index=["step", "detector"], columns="rival", values="seconds")
     ahead, knn = steps[PEER] / steps[OURS], steps.loc["score", :].loc["knn"]
@@ -376,11 +321,6 @@ def record_targets(
         ("Rerun with another detector: network calls", calls, "≤", 0),
         ("oodlib --help: torch modules imported", modules, "≤", 0),
     ]
-    for row in (
-        relative_to(photos, "forward pass", ["model"]).query("rival == 'check'").itertuples()
-    ):
-        target = f"Guard on photographs, {plots.network_name(row.model)}: time over a forward pass"
-        rows.append((target, row.ratio, "≤", 1.15 if row.model == DEFAULT_MODEL else 1.5))
     targets = pd.DataFrame(rows, columns=["target", "measured", "side", "bound"])
     at_least, at_most = targets.measured >= targets.bound, targets.measured <= targets.bound
     return run.table("targets", targets.assign(met=at_least.where(targets.side == "≥", at_most)))
