@@ -20,7 +20,7 @@ LEAST_TO_LEARN = screening.FIRST_CALIBRATE + screening.LEAST_CALIBRATION
 #: Groups are found among the most unusual images, since memory grows as the square of their count.
 MOST_CLUSTERED = 3000
 #: Near copies are sought in a pool of at most so many. Of a larger one, few are learnt from.
-MOST_SURVEYED = 20_000
+MOST_GROUPED = 20_000
 #: The rank-sum test's share of the drift p-value.
 RANK_SHARE = 0.8
 _OTHER_MIX = (
@@ -39,7 +39,6 @@ class Pool:
         found: The activations of all the inputs.
         place: For each of them, its row in ``scores``, or -1 for a copy of a known input.
         known: The known activations, if the guard has any to learn from.
-        known_count: How many known inputs there are. Only some of them calibrate.
         plain: The detector's own scores of the known inputs and of the pool's, near copies once.
         firsts: A mask of ``scores`` that keeps one of each group of near copies.
         notes: What a user must know to read the verdicts.
@@ -50,7 +49,6 @@ class Pool:
     calibration_scores: np.ndarray
     scores: np.ndarray
     known: Activations | None
-    known_count: int
     plain: tuple[np.ndarray, np.ndarray]
     firsts: np.ndarray
     noun: str
@@ -71,25 +69,21 @@ class Pool:
             notes += [f"Copies of known {noun} are accepted and left out: {old:,} here."]
         if twins := int(new.sum()) - len(ids):
             notes += [f"Copies within the batch count once and share a verdict: {twins:,} here."]
-        off_scale, once = kept.off_scale(found)[rows] != 0, kept.firsts
+        pool = found[rows]
+        off_scale, once = kept.off_scale(pool) != 0, kept.firsts
         own, usual = scores[rows].numpy(), kept.scores.numpy()
         known, groups = None, np.arange(len(rows))
         if kept.rows.features is not None:
             known = kept.rows[-len(usual) :]
-            alike = found[rows].with_rows(
-                {name: found.rows()[name][rows] for name in screening.essentials(known).rows()}
-            )
+            fields = screening.essentials(known).rows()
+            alike = pool.with_rows({name: pool.rows()[name] for name in fields})
             if once is not None:
                 known, usual = known[once], usual[once]
-            if once is not None and len(rows) <= MOST_SURVEYED:
-                groups = Survey.of(replace(alike, logits=found[rows].logits)).groups.numpy()
+            if once is not None and len(rows) <= MOST_GROUPED:
+                groups = Survey.of(replace(alike, logits=pool.logits)).groups.numpy()
         firsts = groups == np.arange(len(rows))
         calibrating, learnt = usual, own
-        if (
-            known is not None
-            and len(known) >= LEAST_TO_LEARN
-            and _mix_differs(found[rows], own, kept)
-        ):
+        if known is not None and len(known) >= LEAST_TO_LEARN and _mix_differs(pool, own, kept):
             notes += [_OTHER_MIX.format(noun)]
         elif known is not None:
             calibrating, learnt = _learn(known, alike, usual, own, groups)
@@ -98,7 +92,12 @@ class Pool:
             for ours, theirs in [(own, usual), (learnt, calibrating)]
         )
         place, plain = np.where(new, place, -1), (usual, own[firsts])
-        return cls(found, place, calibrating, learnt, known, len(usual), plain, firsts, noun, notes)
+        return cls(found, place, calibrating, learnt, known, plain, firsts, noun, notes)
+
+    @property
+    def known_count(self) -> int:
+        """How many known inputs there are. Only some of them calibrate."""
+        return len(self.plain[0])
 
     def drift(self) -> float:
         """Return the p-value for "these are drawn as the known inputs are".
