@@ -345,6 +345,7 @@ run.claim(
     board.compare([(rival, DEFAULT)], []).iloc[0],
     "One backbone and one ID set. The answer for your images may differ.",
     source="ours",
+    margin=0.01,  # a lead of under one point would not be worth the choice
 )
 run.finish()
 run.claims[["measure", "value", "low", "high", "verdict"]]

@@ -11,6 +11,7 @@ from torch.nn.utils import parameters_to_vector
 from oodlib._utils import cache
 from oodlib._utils.fingerprint import fingerprint
 from oodlib.experiment import Run, Scoreboard
+from oodlib.experiment.claims import MARGIN, OURS
 from oodlib.metrics import Estimate, auroc
 from oodlib.statistics import judge
 
@@ -107,8 +108,9 @@ def record_claims(
         "Their mean AUROC for unseen against seen pairs: the memoriser's less the generaliser's",
         both.compare([("memoriser", "generaliser")], [], label="model").iloc[0],
         caveat + " It needs inputs that the network is known to have been trained on.",
-        source="ours",
+        source=OURS,
         conditions=learnt,
+        margin=MARGIN,
     )
 
     def duel(question: str, a: str, b: str) -> Any:
@@ -122,7 +124,8 @@ def record_claims(
         "Energy's AUROC less that of Mahalanobis++, on unseen pairs, halfway to generalising",
         duel("wrong answer", "energy", "mahalanobis_pp"),
         caveat,
-        source="ours",
+        source=OURS,
+        margin=MARGIN,
     )
     run.claim(
         "Distance is better than energy at telling an unseen sum from a seen one.",
@@ -130,7 +133,8 @@ def record_claims(
         "The AUROC of Mahalanobis++ less energy's, on right answers, halfway to generalising",
         duel("unseen but right", "mahalanobis_pp", "energy"),
         caveat,
-        source="ours",
+        source=OURS,
+        margin=MARGIN,
     )
     own = board.only(model="generaliser", question="out of range")
     margins = _by_seed(own, images).to_numpy() - 0.5
@@ -140,7 +144,7 @@ def record_claims(
         "Spearman's correlation of a generaliser's ranking with that on images, times 100, less 50",
         judge(Estimate.normal(margins.mean(), 0), margins),
         caveat + " The interval takes the detectors, the pairs and the ranking on images as given.",
-        source="ours",
+        source=OURS,
         conditions=learnt | {"there are several seeds": len(run.parameters["seeds"]) > 1},
     )
 
