@@ -62,7 +62,7 @@ from oodlib import metrics, plots
 from oodlib.detectors import DegenerateFitWarning, create, label
 from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.experiment.backbones import has_imagenet_head
-from oodlib.experiment.tasks import OTHER_CLASSES, Task, trials
+from oodlib.experiment.tasks import OTHER_CLASSES, Task, of_domain, trials
 from oodlib.studies import foundation as study
 from oodlib.studies import foundation_figures as figures
 
@@ -185,7 +185,7 @@ plt.legend();
 wide = study.wide_task(wide_set, wide_training_set, wide_ood_set, backbone_size, test_images)
 domains = []
 for name in domain_sets:
-    domains += study.domain_tasks(name, backbone_size, domain_images, seeds)
+    domains += of_domain(name, backbone_size, domain_images, seeds)
 tasks = [*small, *(study.renamed(task, class_names) for task in [wide, *domains])]
 groups = [study.SMALL] * len(small) + [study.NEAR] + [study.DOMAINS] * len(domains)
 oracle_tasks = [small_task(name, []) for name in oracle_sets]

@@ -50,7 +50,6 @@ severity = 3  # of the corruptions, from 1 to 5
 saturated_from = 0.99  # a pair is not ranked if MSP or Mahalanobis has this AUROC
 
 # %%
-from dataclasses import replace
 from functools import cache, partial
 
 import pandas as pd
@@ -166,10 +165,8 @@ figures.signal_plane(run.table("signals", pd.concat(tables)), fusion.margin)
 
 # %%
 trained, published, pretrained = [study.Case.of(trial, setup.name) for trial in trials], [], []
-for name, id_set in published_networks.items():
-    if id_set in pairs and not model:
-        theirs = replace(setup, model=name)
-        published += [study.Case.of(t, name) for t in theirs.trials({id_set: pairs[id_set]})]
+for name, trial in setup.published(published_networks, pairs).items():
+    published.append(study.Case.of(trial, name))
 for name in backbones:
     theirs = Setup(image_size=backbone_size, backbone=name, train_images=train_images)
     pretrained += [study.Case.of(trial, name) for trial in theirs.trials(backbone_pairs)]

@@ -17,14 +17,18 @@ standard:
     recipe: {}
     test_images: 2000
     published_networks:
-      {densenet_cifar10: cifar10, densenet_cifar100: cifar100, resnet56_cifar10: cifar10}
+      resnet20_cifar10: cifar10
+      resnet32_cifar10: cifar10
+      resnet44_cifar10: cifar10
+      resnet56_cifar10: cifar10
+      densenet_cifar10: cifar10
+      densenet_cifar100: cifar100
     near:
       cifar10: [cifar100, tiny_imagenet]
       cifar100: [cifar10, tiny_imagenet]
       mnist: [emnist_letters, fashion_mnist]
       fashion_mnist: [mnist, emnist_letters]
       imagenette: [imagenet_sample]
-    backbones: [resnet18, vit_base_128px]
     backbone_pairs: {imagenette: [imagenet_sample, textures, flowers]}
     backbone_size: 224
 
@@ -42,6 +46,8 @@ standard:
       svhn_crops:
         [cifar10, cifar100, celeba, imagenet_val, tiny_imagenet_resized, miniplaces_resized]
     epochs: {default: 16, mnist: 6, fashion_mnist: 10, svhn_crops: 20}
+    published_networks:
+      {densenet_cifar10: cifar10, densenet_cifar100: cifar100, resnet56_cifar10: cifar10}
     resized: [tiny_imagenet, miniplaces]
     low_data_steps: 400
     temperatures: [1.0, 1000.0]
@@ -107,13 +113,6 @@ standard:
 
   fusion:
     designed_on: [cifar10, mnist]
-    published_networks: &six_published
-      resnet20_cifar10: cifar10
-      resnet32_cifar10: cifar10
-      resnet44_cifar10: cifar10
-      resnet56_cifar10: cifar10
-      densenet_cifar10: cifar10
-      densenet_cifar100: cifar100
     backbones: [resnet18, resnet50, vit_base, dinov2_small]
     later_oods: [svhn_crops, celeba, miniplaces]
     added_last: [resnet20_cifar10, resnet32_cifar10, resnet44_cifar10, resnet50, dinov2_small]
@@ -121,7 +120,6 @@ standard:
     corrupted_images: 300
 
   layers:
-    published_networks: *six_published
     backbones: [resnet18, vit_base]
     # The source reads classifiers that others trained in full, which our small ones are not.
     judged_weights: [published, pretrained]
@@ -198,6 +196,12 @@ standard:
       clean_pools: 200
       shifted_pools: 10
       timed_pools: [10000, 100000]
+      domains: [eurosat, coffee_leaves, trash]  # groceries has too few images for a null part
+      domain_models: [dinov2_small, resnet18]  # the guard's default, and its fast choice
+      domain_size: 224
+      domain_images: 1500
+      domain_draws: 10
+    added_last: [resnet20_cifar10, resnet32_cifar10, resnet44_cifar10]
     mcd_oods: [cifar10, svhn_crops, celeba]
     frozen_blocks: 4
     fine_tuning_images: 9600

@@ -33,6 +33,7 @@ ood_share = 0.01  # how much of the input is OOD, when OOD is rare
 recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
 train_images = None  # the most to train and fit on, of each ID set; None for all
 retrain = False  # True trains again even where a stored checkpoint matches
+published_networks = {}  # more to find mistakes in, as in {"densenet_cifar10": "cifar10"}
 calibration_images = [20, 60, 150]  # sizes to draw, up to half of the ID test images
 draws = 100  # of each size, for each classifier and detector
 severity = 1  # of the corruptions, from 1 to 5
@@ -128,8 +129,10 @@ print(f"Even if every OOD image is caught, the precision is {true / (true + fals
 
 # %%
 names = list(dict.fromkeys(["fusion", "msp", *map(label, detectors)]))
+networks = dict.fromkeys(chain(*trials.values()), setup.name)
+networks |= {trial: name for name, trial in setup.published(published_networks, pairs).items()}
 sets, scores = {}, {}
-for trial in chain(*trials.values()):
+for trial in networks:
     cut = safety.for_fusion(trial, false_alarm_rate)  # how many calibration images fusion gets
     sets[trial] = parts = {"held": trial.calibration[cut:], "test": trial.test} | trial.ood
     parts["leak"] = replace(trial.train[: len(parts["held"])], ids=None)  # or it is refused
@@ -301,19 +304,18 @@ run.table("same_p", pd.DataFrame(rows)).pivot_table("share", ["id", "ood"], "ood
 
 # %% mystnb={"image": {"alt": "Each detector's mean AUROC for OOD images and for the model's own mistakes."}}
 board = Scoreboard()
-for known, name in product(pairs, names):
-    for trial in trials[known]:
-        own, ids, bad = scores[trial, name]["test"], trial.test.ids.numpy(), wrong(trial)
-        labels = {"id": known, "detector": name, "seed": trial.seed, "accuracy": trial.accuracy}
-        for ood, images in trial.ood.items():
-            found = scores[trial, name][ood]
-            board.add(own, found, np.r_[ids, images.ids], ood=ood, task="OOD images", **labels)
-        if 2 <= bad.sum() <= len(bad) - 2:
-            ids = np.r_[ids[~bad], ids[bad]]
-            board.add(own[~bad], own[bad], ids, ood="mistakes", task="Own mistakes", **labels)
+for trial, name in product(networks, names):
+    own, ids, bad = scores[trial, name]["test"], trial.test.ids.numpy(), wrong(trial)
+    labels = {"network": networks[trial], "id": trial.id, "detector": name, "seed": trial.seed}
+    labels["accuracy"] = trial.accuracy
+    for ood, images in trial.ood.items():
+        found = scores[trial, name][ood]
+        board.add(own, found, np.r_[ids, images.ids], ood=ood, task="OOD images", **labels)
+    if 2 <= bad.sum() <= len(bad) - 2:
+        ids = np.r_[ids[~bad], ids[bad]]
+        board.add(own[~bad], own[bad], ids, ood="mistakes", task="Own mistakes", **labels)
 run.table("metrics", board.only(task="OOD images").metrics().drop(columns="task"))
-run.table("tasks_by_id", board.summary(["task", "id"]))
-plots.intervals(run.table("tasks", board.summary(["task"])), series="task");
+plots.intervals(run.table("tasks", board.over("network", "id").summary(["task"])), series="task");
 
 # %% [markdown]
 # See whether the order of the detectors is the same for both tasks. The default classifiers make

@@ -39,6 +39,13 @@ test_images = 300  # the most to draw from, of each set; None for all
 train_images = None  # the most to train and fit on, of each ID set; None for all
 retrain = False  # True trains again even where a stored checkpoint matches
 published_networks = {}  # each with its ID set in pairs, as in {"densenet_cifar10": "cifar10"}
+added_last = []  # those of them to judge apart, as first scored after the design was fixed
+domains = ["letters"]  # sets of which half of the classes are ID, and the others OOD
+domain_models = ["untrained_resnet"]  # pretrained ones are resnet18 and dinov2_small
+domain_size = 16  # pixels a side
+domain_images = 700  # the most to read from each; it takes about 500
+domain_draws = 2  # of the known classes
+domain_shares = [0.1, 0.5]  # how much of a pool is OOD: the usual share, then others
 clean_pools = 10  # pools with no OOD image
 shifted_pools = 2  # pools for each way of shifting the ID images
 mcd_oods = ["letters"]  # MCD takes minutes for each pool, so it meets only these OOD sets
@@ -214,16 +221,16 @@ for pool in pools(supplies, usual):
         auroc = metrics.auroc(scores[pool.inliers], scores[pool.outliers])
         rows.append(pool.labels | {"detector": name, "auroc": auroc})
 means = pd.DataFrame(rows).groupby([*pair, "detector"], sort=False, as_index=False).auroc.mean()
-leaders = run.table("leaders", means.loc[means.groupby(pair, sort=False).auroc.idxmax()], pair)
+leaders = means.loc[means.groupby(pair, sort=False).auroc.idxmax()].set_index(pair).detector
 
 
 def best_in_hindsight(pool):
-    name = leaders.set_index(pair).detector[tuple(pool.labels[key] for key in pair)]
+    name = leaders[tuple(pool.labels[key] for key in pair)]
     return pool.supply.scores[name][pool.mixture]
 
 # %% [markdown]
 # A contest puts each method's scores on a scoreboard. It also notes the share of the OOD images that
-# is `caught`, and the share of the flags that is `false`.
+# is `caught`, and the share of the flags that is `false`. We draw the results of one network.
 
 # %% mystnb={"image": {"alt": "AUROC and the share of OOD images caught on each pair, by fusion, the best detector in hindsight and screening."}}
 def contest(board, pools, **more):
@@ -234,8 +241,7 @@ def contest(board, pools, **more):
 board = Scoreboard()
 flags = pd.DataFrame(contest(board, [*pools(supplies, usual), *pools(supplies, few)]))
 summary = study.summarise(run, board, flags)
-summary = summary[summary.outliers == usual]
-figures.by_pair(summary, summary.network)
+figures.by_pair(summary.merge(pd.DataFrame([focus.labels | {"outliers": usual}])))
 flags.pivot_table("false", "outliers", "detector")
 
 # %% [markdown]
@@ -303,9 +309,29 @@ run.table("rivals", table.round(4), keys, {"auroc": ("low", "high")})
 table.pivot_table("auroc", "detector", pair, sort=False)
 
 # %% [markdown]
+# ### With few known images
+#
+# A user of the guard has a few hundred images of one *domain*, such as fruit, and a pretrained
+# network. We take half of a domain's classes as known. Their held-out images go in equal numbers to
+# the null part, the calibration part and the pool. The rival is the guard's own `kernel_ridge`.
+
+# %%
+def kernel_ridge(pool):
+    return pool.supply.scores["kernel_ridge"][pool.mixture]
+
+
+in_domains, rows = Scoreboard(), []
+for pool in study.domain_pools(run):
+    for name, method in (two_methods | {"kernel_ridge": kernel_ridge}).items():
+        rows.append(pool.enter(in_domains, name, method(pool)))
+study.summarise_domains(run, in_domains, pd.DataFrame(rows))
+
+# %% [markdown]
+# Screening can learn only from the OOD images in the pool, so compare the two values of `share`.
+#
 # ### How many OOD images does it take?
 #
-# From here on we use one network: the first that screening was not designed on.
+# From here on we use one network again: the first that screening was not designed on.
 
 # %% mystnb={"image": {"alt": "The share of OOD images caught against their number, for each method and size of pool."}}
 varied = []
@@ -342,7 +368,7 @@ run.table("cost", study.cost(timed_pools), ["pool"])
 # One call sets the results against our targets. It is bookkeeping, which you may skip.
 
 # %%
-study.record_claims(run, board, flags)
+study.record_claims(run, board, flags, in_domains)
 run.finish()
 run.claims[["claim", "value", "low", "high", "verdict"]]
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from oodlib.activations import Activations, TextEncoder
-from oodlib.data import IDData, ImageSet, OODData, load_id
+from oodlib.data import IDData, ImageSet, OODData, load, load_id
 from oodlib.data.splits import TUNING_SHARE, require_filled
 from oodlib.detectors.fusion import LEAST_CALIBRATION
 from oodlib.detectors.probes import fit_probe
@@ -87,6 +87,13 @@ class TaskTrial(Trial):
         found, (weight, bias) = _look_up(self.readings, images), self.head
         found = replace(found, logits=found.features @ weight.T + bias, weight=weight, bias=bias)
         return replace(found, text_encoder=self.text_encoder)
+
+
+def of_domain(name: str, size: int, count: int, seeds: Sequence[int]) -> list[Task]:
+    """Take at most ``count`` images of a set, and draw its known classes once for each seed."""
+    images = load(name, "ood", size)
+    images = images.first_of_each_class(count // len(images.classes))
+    return [Task.of_halves(images, seed, None) for seed in seeds]
 
 
 def trials(model: nn.Module, tasks: Sequence[Task]) -> Iterator[TaskTrial]:

@@ -131,6 +131,19 @@ class Setup:
             bare = [Trial(k, seeds[0], network, *self._whole(k, v)) for k, v in pairs.items()]
             yield from own_model.adapt(ModelSpec.parse(self.model), bare, self._limited)
 
+    def published(
+        self, networks: Mapping[str, str], pairs: Mapping[str, Sequence[str]], seed: int = 0
+    ) -> dict[str, Trial]:
+        """Return a trial for each published network whose ID set is in ``pairs``.
+
+        ``networks`` gives each one's ID set. A ``model`` is studied alone, so then there are none.
+        """
+        found = {}
+        for name, known in networks.items():
+            if known in pairs and self.model is None:
+                [found[name]] = replace(self, model=name).trials({known: pairs[known]}, [seed])
+        return found
+
     def _trained(
         self, pairs: Mapping[str, Sequence[str]], seeds: Sequence[int], share: float, factor: int
     ) -> Iterator[Trial]:

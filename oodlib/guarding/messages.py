@@ -114,4 +114,4 @@ def with_nearest(verdicts: pd.DataFrame, names: list[list[str]]) -> pd.DataFrame
 
 
 def _named(nearest: str | None) -> str:
-    return "" if nearest is None else f" Nearest known class: {nearest}."
+    return "" if nearest is None else f" Predicted class: {nearest}."

@@ -37,13 +37,6 @@ def on_device(name: str) -> nn.Module:
     return hardware.place(load_model(name))
 
 
-def domain_tasks(name: str, size: int, count: int, seeds: Sequence[int]) -> list[Task]:
-    """Take at most ``count`` images of a set, and draw its known classes once for each seed."""
-    images = load(name, "ood", size)
-    images = images.first_of_each_class(count // len(images.classes))
-    return [Task.of_halves(images, seed, None) for seed in seeds]
-
-
 def wide_task(name: str, training: str, far: str, size: int, test_images: int | None) -> Task:
     """Know half of a set's many classes, against its other classes and the set ``far``."""
     task = Task.of_halves(load(name, "ood", size), 0, test_images, load(training, "ood", size))

@@ -11,6 +11,7 @@ from oodlib import plots
 from oodlib.calibration import least_held_out
 from oodlib.detectors.fusion import LEAST_CALIBRATION
 from oodlib.experiment import Run, Scoreboard, Trial
+from oodlib.experiment.claims import MARGIN, OURS
 from oodlib.metrics import Estimate
 from oodlib.statistics import judge_mean, outcome, share
 from oodlib.studies.safety_figures import precision
@@ -102,19 +103,21 @@ def record_claims(
         judge_mean(np.hstack(suspects) - rate),
         "The suspect is picked on calibration images, and measured on test images. The interval "
         "takes each threshold as given.",
-        source="ours",
+        source=OURS,
     )
+    board = board.over("network", "id")
     if len(mistakes := board.only(task="Own mistakes")):
         aurocs = board.only(task="OOD images").summary([]).set_index("detector").auroc
         best = str(aurocs.drop("msp").idxmax())
         run.claim(
             "Plain MSP catches the model's own mistakes better than the best OOD detector does.",
             "Jaeger et al.: a softmax baseline is the best failure detector overall.",
-            f"MSP's mean AUROC for mistakes less that of {plots.title(best)}",
+            f"MSP's mean AUROC for mistakes over networks, less that of {plots.title(best)}",
             mistakes.compare([("msp", best)], []).iloc[0],
             "They compare other methods, and count failures under shift too. "
             "We count clean ID images.",
             source="jaeger2023",
+            margin=MARGIN,
         )
 
 

@@ -1,8 +1,10 @@
 """What the ``screening`` lab calls: pools drawn from stored scores, side analyses and claims."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -11,15 +13,19 @@ import torch
 from scipy.stats import false_discovery_control
 from torchvision.models import resnet18
 
-from oodlib import detectors
+from oodlib import detectors, models
+from oodlib._utils import hardware
 from oodlib._utils.timing import race
 from oodlib.activations import Activations
 from oodlib.data import STRENGTHS, corrupt
-from oodlib.experiment import Run, Scoreboard, Setup, Trial
+from oodlib.detectors.fusion import LEAST_CALIBRATION
+from oodlib.experiment import Run, Scoreboard, Setup, Trial, tasks
+from oodlib.experiment.claims import MARGIN, OURS
 from oodlib.screening import discoveries, drift_of_scores, screen
 from oodlib.statistics import judge_mean, outcome, share
 
 _KEYS = ["designed", "network", "id", "ood", "outliers", "detector"]
+_MATCHES = [("screening", "fusion"), ("screening", "best_in_hindsight")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +111,10 @@ class Pool:
     def enter(self, board: Scoreboard, name: str, scores: np.ndarray) -> dict[str, Any]:
         """Enter the mixture's scores. Return a row with the shares ``caught`` and ``false``."""
         start, count, flagged = len(self.calibration), len(self.inliers), self.flags(scores)
-        sees = {"fusion": "id", "best_in_hindsight": "target"}.get(name, "pool")
+        sees = {"fusion": "id", "kernel_ridge": "id", "best_in_hindsight": "target"}.get(name)
         inliers, outliers = np.split(scores[start:], [count])
         ids = self.supply.rows.ids[self.mixture[start:]]
-        board.add(inliers, outliers, ids, detector=name, sees=sees, **self.labels)
+        board.add(inliers, outliers, ids, detector=name, sees=sees or "pool", **self.labels)
         caught, false = flagged[count:].mean(), flagged[:count].sum() / max(1, flagged.sum())
         return self.labels | {"detector": name, "caught": caught, "false": false}
 
@@ -143,14 +149,40 @@ def supplies(run: Run, setup: Setup, trials: Sequence[Trial]) -> list[Supply]:
         run.used(trial)
         labels = {"designed": trial.id in given["designed_on"], "network": setup.name}
         found.append(Supply.of(given, trial, trial.ood, **labels, id=trial.id))
-    for name, known in given["published_networks"].items():
-        if known in given["pairs"] and not setup.model:
-            pair = {known: given["pairs"][known]}
-            [trial] = replace(setup, model=name).trials(pair, given["seeds"])
-            run.used(trial)
-            supply = Supply.of(given, trial, trial.ood, designed=False, network=name, id=known)
-            found += [replace(supply, seed=seed) for seed in given["seeds"]]
+    published = setup.published(given["published_networks"], given["pairs"], given["seeds"][0])
+    for name, trial in published.items():
+        run.used(trial)
+        supply = Supply.of(given, trial, trial.ood, designed=False, network=name, id=trial.id)
+        found += [replace(supply, seed=seed) for seed in given["seeds"]]
     return found
+
+
+def domain_pools(run: Run) -> Iterator[Pool]:
+    """Yield pools for each model, domain, draw of the known classes and share of OOD images."""
+    given = run.parameters
+    for domain in given["domains"]:
+        size, count, seeds = given["domain_size"], given["domain_images"], given["domain_draws"]
+        halves = tasks.of_domain(domain, size, count, range(seeds))
+        for name in given["domain_models"]:
+            for trial in tasks.trials(hardware.place(models.load(name)), halves):
+                run.used(trial)
+                yield from _small_pools(given, trial, name)
+
+
+def _small_pools(given: Mapping[str, Any], trial: Trial, network: str) -> Iterator[Pool]:
+    third = max(LEAST_CALIBRATION, (len(trial.calibration) + len(trial.test)) // 3)
+    own = {**given, "null_images": third, "calibration_images": third}
+    own["detectors"] = ["kernel_ridge"]
+    # Fusion is frozen, so it keeps a k that is too large for such small classes.
+    with warnings.catch_warnings(action="ignore", category=detectors.DegenerateFitWarning):
+        supply = Supply.of(own, trial, trial.ood, network=network, id=trial.id)
+    inliers = min(third, len(supply.known) - third)
+    if inliers < 20:
+        raise ValueError(f"{trial.id} has too few images to screen. Raise domain_images.")
+    for part, number in product(given["domain_shares"], range(given["draws"])):
+        outliers = max(2, round(inliers * part / (1 - part)))
+        pool = supply.draw(tasks.OTHER_CLASSES, outliers, inliers, number)
+        yield replace(pool, labels=pool.labels | {"share": part})
 
 
 def example(run: Run, pools: Sequence[Pool], methods: Methods) -> pd.DataFrame:
@@ -161,7 +193,9 @@ def example(run: Run, pools: Sequence[Pool], methods: Methods) -> pd.DataFrame:
             scores = method(pool)
             table = pd.DataFrame({"score": scores[len(pool.calibration) :].round(3)})
             table = table.assign(
-                flagged=pool.flags(scores), is_ood=table.index >= len(pool.inliers)
+                flagged=pool.flags(scores),
+                is_ood=table.index >= len(pool.inliers),
+                image_id=pool.supply.rows.ids[pool.mixture[len(pool.calibration) :]].numpy(),
             )
             tables.append(table.assign(ood=pool.labels["ood"], detector=name, id=pool.labels["id"]))
     return run.table("example", pd.concat(tables))
@@ -177,6 +211,20 @@ def summarise(run: Run, board: Scoreboard, flags: pd.DataFrame) -> pd.DataFrame:
     shares = flags.groupby(_KEYS)[["caught", "false"]].mean()
     summary = board.summary(_KEYS[:-1]).join(shares, on=_KEYS)
     return run.table("summary", summary.round(4), _KEYS, {"auroc": ("low", "high")})
+
+
+def summarise_domains(run: Run, board: Scoreboard, flags: pd.DataFrame) -> pd.DataFrame | None:
+    """Average each method's pools in each domain, and return the means over the domains."""
+    if flags.empty:
+        return None
+    keys, counts = ["network", "id", "share", "detector"], ["inliers", "outliers"]
+    means = flags.groupby(keys)[[*counts, "caught", "false"]].mean()
+    table = board.summary(keys[:-1]).join(means, on=keys).rename(columns={"id": "domain"})
+    keys[1] = "domain"
+    run.table("domains", table.round(4), keys, {"auroc": ("low", "high")})
+    matches = [("screening", "fusion"), ("screening", "kernel_ridge")]
+    run.table("domain_gains", board.over("network", "id").compare(matches, ["share"]))
+    return table.groupby(["share", "detector"])[["auroc", "caught", "false"]].mean()
 
 
 def mean(run: Run, name: str, flags: pd.DataFrame, by: list[str], column: str) -> pd.DataFrame:
@@ -246,35 +294,73 @@ def _random(count: int, generator: torch.Generator) -> Activations:
     return Activations(features=features, logits=logits, blocks=named)
 
 
-def record_claims(run: Run, board: Scoreboard, flags: pd.DataFrame) -> None:
-    """Judge the targets, which were set before any design, on the held-out pairs if any."""
+def _record_gains(run: Run, board: Scoreboard, judged: Scoreboard) -> None:
+    """Keep screening's leads on each pair, network and OOD set, and their means over networks."""
+    run.table("gains", board.compare(_MATCHES, _KEYS[:-1]))
+    run.table("network_gains", board.compare(_MATCHES, ["designed", "network", "id", "outliers"]))
+    judged = judged.over("network", "id")
+    by_set = run.table("set_gains", judged.compare(_MATCHES, ["ood", "outliers"]))
+    usual = by_set[by_set.outliers == run.parameters["pool_outliers"][0]]
+    ranked = usual[usual.b == "best_in_hindsight"].sort_values("difference").ood.tolist()
+    groups = {"all sets": judged, "without the best set": judged.only(ood=ranked[:-1])}
+    tables = [
+        part.compare(_MATCHES, ["outliers"]).assign(sets=name)
+        for name, part in groups.items()
+        if len(part)
+    ]
+    keys = ["sets", "outliers", "a", "b"]
+    run.table("mean_gains", pd.concat(tables), keys, {"difference": ("low", "high")})
+
+
+def record_claims(run: Run, board: Scoreboard, flags: pd.DataFrame, domains: Scoreboard) -> None:
+    """Judge the targets, each set before its pools were scored, on the held-out pairs if any."""
     given, designed = run.parameters, bool(flags.designed.all())
     (usual, few, *_), rate = given["pool_outliers"], given["false_discovery_rate"]
-    matches = [("screening", "fusion"), ("screening", "best_in_hindsight")]
-    run.table("gains", board.compare(matches, _KEYS[:-1]))
-    run.table("mean_gains", board.compare(matches, ["designed", "outliers"]))
-    run.table("network_gains", board.compare(matches, ["designed", "network", "id", "outliers"]))
+    judged = board.only(designed=designed)
+    _record_gains(run, board, judged)
     caveat = (
         "The held-out pairs share data sets with the design pairs, and this is the second design "
-        "that they have judged. A pool's OOD images are one set's."
+        "that some of them have judged. A pool's OOD images are one set's."
     )
-    run.claim(
+
+    def claim_lead(claim: str, measure: str, part: Scoreboard, rival: str, caveat: str) -> None:
+        found = part.compare([("screening", rival)], []).iloc[0] if len(part) else "None was run."
+        run.claim(claim, "", measure, found, caveat, source=OURS, margin=MARGIN)
+
+    networks = judged.only(outliers=usual).over("network", "id")
+    lead = f"Its mean lead in AUROC over networks, with {usual} OOD images among "
+    lead += f"{given['pool_inliers'][0]} ID ones"
+    claim_lead(
         "Screening beats the best ID-only detector of each pair, chosen in hindsight.",
-        "",
-        f"Its lead in mean AUROC, with {usual} OOD images among {given['pool_inliers'][0]} ID ones",
-        board.only(designed=designed, outliers=usual).compare(matches[1:], []).iloc[0],
+        lead,
+        networks,
+        "best_in_hindsight",
         caveat,
-        source="ours",
+    )
+    claim_lead(
+        "It keeps that lead on networks that it met only after its design was fixed.",
+        lead,
+        networks.only(network=given["added_last"]),
+        "best_in_hindsight",
+        "These networks share an author and a recipe, and their images had been used before.",
+    )
+    part = given["domain_shares"][0]
+    claim_lead(
+        "In a new domain, with a few hundred known images, screening beats the guard's default.",
+        f"Its mean lead in AUROC over domains and models, with {part:.0%} of a small pool OOD",
+        domains.only(share=part).over("network", "id") if len(domains) else domains,
+        "kernel_ridge",
+        "Such a pool holds only about ten OOD images.",
     )
     # A worst case has no interval of its own, so this goes by the means of the pairs.
-    worst = board.only(designed=designed).compare(matches[:1], _KEYS[:-1]).difference.min()
+    worst = judged.compare(_MATCHES[:1], _KEYS[:-1]).difference.min()
     run.claim(
         "On no pair does screening fall more than 2 points behind fusion.",
         "",
         f"Its least gain over fusion on any pair, with {usual} OOD images or with {few}",
         {"difference": worst, "low": None, "high": None, "outcome": outcome([worst + 0.02])},
         caveat + " Each pair's figure is a mean over pools, and a single pool can lose more.",
-        source="ours",
+        source=OURS,
     )
 
     def against(row: pd.Series, column: str, bound: float, sign: int) -> dict[str, Any]:
@@ -289,7 +375,7 @@ def record_claims(run: Run, board: Scoreboard, flags: pd.DataFrame) -> None:
         f"The share caught at a false discovery rate of {rate:.0%}",
         against(caught[caught.designed == designed].query(ours).iloc[0], "caught", 0.65, +1),
         caveat,
-        source="ours",
+        source=OURS,
     )
     row = mean(run, "false", flags, ["outliers", "detector"], "false").query(ours).iloc[0]
     busy = flags.query(ours).caught.gt(0).mean() > 0.5  # to flag nothing keeps any bound

@@ -9,12 +9,9 @@ from oodlib.plots.theme import WIDTH, pair_names, style
 from oodlib.plots.trends import trend
 
 
-def by_pair(table: pd.DataFrame, names: pd.Series) -> None:
-    """Draw each ``detector``'s AUROC and share ``caught``, in a row for each pair.
-
-    ``names`` gives each row's network, for a reader.
-    """
-    labels = names.str.replace("$", r"\$") + ":\n" + pair_names(table)
+def by_pair(table: pd.DataFrame) -> None:
+    """Draw each ``detector``'s AUROC and share ``caught``, in a row for each pair."""
+    labels = pair_names(table)
     order = list(labels.unique())
     figure, axes = plt.subplots(1, 2, figsize=(WIDTH, 1.3 + 0.32 * len(order)), sharey=True)
     for ax, (column, text) in zip(axes, [("auroc", "AUROC"), ("caught", "Caught")], strict=True):

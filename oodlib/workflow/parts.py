@@ -27,7 +27,7 @@ _COLUMNS = {
 _TRAINED = "pairs|network|image_size|epochs|recipe"
 _BACKBONES = "backbone.+"
 _WIDE = "wide_.+"
-_ASIDE = "oracle_sets|control_backbones|control_size|imagenet_oods|domains"
+_ASIDE = "oracle_sets|control_backbones|control_size|imagenet_oods|domain(s|_models|_size)"
 
 
 def rows(table: pd.DataFrame, keys: Iterable[str], part: Part) -> pd.DataFrame:

@@ -99,7 +99,7 @@ def test_24_images_are_enough(classes, home, tmp_path):
         assert oodlib("check", guard, odd, "-o", tmp_path / "a.csv").exit_code == 0
     [row] = pd.read_csv(tmp_path / "a.csv").itertuples()
     assert row.flagged and row.p_value == 1 / 25
-    assert ("Nearest known class" in row.message) == pd.notna(row.prediction) == (classes > 1)
+    assert ("Predicted class" in row.message) == pd.notna(row.prediction) == (classes > 1)
 
 
 def test_another_detector_sets_a_quarter_aside(home, tmp_path):

@@ -220,7 +220,7 @@ def test_a_message_names_the_signal_and_the_class(guard, photos):
     verdicts = guard.check(photos)
     assert verdicts.message.str.contains("look signal fired").mean() > 0.8
     for row in verdicts.itertuples():
-        assert row.message.endswith(f"Nearest known class: {guard.classes[row.prediction]}.")
+        assert row.message.endswith(f"Predicted class: {guard.classes[row.prediction]}.")
     assert not verdicts.message.str.contains("probab|chance|likel").any()
 
 

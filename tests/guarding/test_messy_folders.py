@@ -83,7 +83,7 @@ def test_a_verdict_names_the_nearest_known_rows():
     guard = Guard.fit(None, known := things(60, 1))
     table = guard.check(torch.stack([known.features[16] + 0.01, torch.tensor(CENTRES[9])]))
     assert table.nearest[0][0] == "row 17" and len(table.nearest[0]) == 3
-    assert f"It is most like {table.nearest[1][0]}. Nearest known class" in table.message[1]
+    assert f"It is most like {table.nearest[1][0]}. Predicted class" in table.message[1]
 
 
 @pytest.mark.parametrize("spreads", [1.0, 4.0])

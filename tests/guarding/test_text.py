@@ -37,7 +37,7 @@ def test_a_verdict_is_the_same_however_a_sentence_is_padded_or_batched(text, tmp
     expected = guard.check([batch([sentence]) for sentence in NEW])
     assert expected.flagged[0] and expected.score[1] < expected.score[0] / 5
     assert expected.prediction.tolist() == model(**batch(NEW)).logits.argmax(1).tolist()
-    assert expected.message[1].endswith("Nearest known class: POSITIVE.")
+    assert expected.message[1].endswith("Predicted class: POSITIVE.")
     assert "image" not in repr(guard) + "".join(expected.message)
     guard.save(tmp_path / "g")
     for form in (batch(NEW, 300), [batch(NEW[:2], 40, "left"), batch(NEW[2:])]):
