@@ -10,7 +10,7 @@
 # # Lab: energy at every layer
 #
 # The energy score reads only the last layer of a classifier. This lab takes an energy at every
-# *block*, or group of layers, *pools* those energies into one score, and asks whether that beats
+# *block*, or group of layers, *joins* those energies into one score, and asks whether that beats
 # the last layer alone.
 #
 # ## Parameters
@@ -25,7 +25,7 @@ model = None  # or a trained network of yours, in its place: see "The model para
 image_size = 16  # pixels a side
 epochs = 6  # one number, or one for each ID set
 test_images = 300  # the most to score from each set; None for all
-tuning_images = 60  # from each OOD set, to choose a pooling and to fit the oracles
+tuning_images = 60  # from each OOD set, to choose a way of joining and to fit the oracles
 # resnet18, resnet50, vit_base, vit_base_128px or dinov2_small, which download their weights;
 # or untrained_resnet or untrained_vit, which are tiny stand-ins with random weights.
 backbones = ["untrained_vit"]
@@ -119,7 +119,7 @@ for block, name in enumerate(known.blocks):
 # %% [markdown]
 # See how the AUROC changes with depth. Under 50, it is the OOD images that have the lower energy.
 #
-# To pool the blocks we need one scale for all. An energy's *surprise* is $-\log p$, where $p$ says
+# To join the blocks we need one scale for all. An energy's *surprise* is $-\log p$, where $p$ says
 # how rare it is among held-out ID images, on either side. *Fisher's rule* adds the surprises.
 
 # %%
@@ -218,12 +218,12 @@ plots.intervals(flips, "pair", "detector").axvline(50, color="grey", ls=":");
 # The account holds where the first two marks lie on the same side of the dotted line. The third
 # mark counts an unusually low energy as suspect too, so it needs no sign.
 #
-# ### Pooling at its best
+# ### Joining at its best
 #
-# Pooling takes three choices: a reading, a rule, and how many of the last energies to pool, the
+# Joining takes three choices: a reading, a rule, and how many of the last energies to join, the
 # final one among them. We call such a choice a *form*. So `Form(net, "probe", "max", 3)` scores an
 # image by the largest of its last three probe energies, each on the scale of the held-out images.
-# `help(layers.pool_by)` gives the other rules. The claim is about the forms that pool *every* block.
+# `help(layers.pool_by)` gives the other rules. The claim is about the forms that join *every* block.
 
 # %%
 @dataclass(frozen=True)
@@ -293,9 +293,9 @@ choices[(choices.detector == "pooled") & (choices.kind != "corrupted")]
 #
 # The rivals see no OOD image at all. *MSP* is high where the top probability is low. *KNN* is the
 # distance to the $k$-th nearest training image's features. *ViM* adds to the energy the part of the
-# features that lies outside their main directions. The last pools every block's Mahalanobis.
+# features that lies outside their main directions. The last joins every block's Mahalanobis.
 
-# %% mystnb={"image": {"alt": "Each network's gain in AUROC over the final energy, for both ways of pooling."}}
+# %% mystnb={"image": {"alt": "Each network's gain in AUROC over the final energy, for both ways of joining."}}
 rivals = {name: name for name in ["energy", "msp", "knn", "vim"]}
 rivals["all_blocks_mahalanobis"] = "layer_mahalanobis"
 for net in nets:
@@ -308,7 +308,7 @@ gains = run.table("network_gains", board.only(kind=["near", "far"]).compare(matc
 layers_figures.gains_by_network(gains)
 
 # %% [markdown]
-# Pooling wins on a network where a whole line lies right of zero. But the claim is about networks
+# Joining wins on a network where a whole line lies right of zero. But the claim is about networks
 # in general. With `over`, each network counts once, and an interval covers the choice of networks.
 
 # %% mystnb={"image": {"alt": "Each detector's gain in AUROC over the final energy, on near and on far OOD."}}
@@ -343,7 +343,7 @@ plots.intervals(fixed, "a", value="difference");
 
 # %% [markdown]
 # Perhaps the source chose with the OOD set in hand. Two oracles do that: one takes the best form on
-# the target's own tuning images, and one learns a weight for every energy. We also pool under a
+# the target's own tuning images, and one learns a weight for every energy. We also join under a
 # backbone's native head. A probe would be told which classes are ID, so it takes no part there.
 
 # %%
@@ -410,7 +410,7 @@ run.claims[["claim", "value", "low", "high", "verdict"]]
 # first block's raw energy move? Write down both, then run the lab again.
 
 # %% [markdown]
-# ### 2. Implement: pooling that needs no sign
+# ### 2. Implement: joining that needs no sign
 #
 # The mean lets a flipped block cancel a good one, and the maximum ignores it. Write another
 # rule, which uses it: the largest distance of any block from its usual energy, on either side.
@@ -437,7 +437,7 @@ with check():
     # The first block has a mean of 2 and a standard deviation of 1. The second has 20 and 10.
     held_out = np.array([[1.0, 10], [2, 20], [3, 30]])
     found = furthest_block(np.array([[5.0, 20], [2, 40], [2, 20]]), held_out)
-    assert np.shape(found) == (3,), "Pool over the blocks, to leave one score for each image."
+    assert np.shape(found) == (3,), "Join the blocks, to leave one score for each image."
     assert np.allclose(found, [3, 2, 0]), "Take the largest, each block on its own held-out scale."
     found = furthest_block(np.array([[2.0, -20], [3, -10]]), held_out)
     assert np.allclose(found, [4, 3]), "A very low energy counts, even beside a high one."

@@ -49,7 +49,7 @@ def test_irreducible(readme):
 
 def test_fusion(readme):
     lead, _, last, _ = table("fusion", "claims").itertuples()
-    assert f"Over {len(table('fusion', 'leads'))} networks, on data" in readme
+    assert f"Over {len(table('fusion', 'leads'))} networks, our `fusion`" in readme
     assert (
         f"by {100 * lead.value:.1f} points ({100 * lead.low:.1f} to {100 * lead.high:.1f})"
         in readme
