@@ -286,7 +286,8 @@ defeats
 oracles = Scoreboard()
 for name, (one, other) in for_oracle.items():
     study.enter_oracle(oracles, one, other, network=name)
-figures.oracle_errors(run.table("oracle", oracles.summary(["network", "id", "ood"])))
+oracle = run.table("oracle", oracles.summary(["network", "id", "ood"]))
+plots.errors(oracle, oracle.network.map(plots.network_name));
 
 # %% [markdown]
 # ### Words against labelled images

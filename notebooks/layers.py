@@ -159,7 +159,7 @@ def read(trial, weights, name, corruptions=()):
 trained = [read(trial, "trained", setup.name, STRENGTHS) for trial in trials]
 nets, natives = list(trained), []
 for name, id_set in published_networks.items():
-    if id_set in pairs:
+    if id_set in pairs and not model:
         whole = layers.with_every_block(name)
         published = Setup(image_size=image_size, test_images=test_images, model=whole)
         for trial in published.trials({id_set: pairs[id_set]}):

@@ -216,8 +216,15 @@ class Activations:
             return whole
         if not all(part.classes for part in parts):
             raise ValueError("Some of these labels are text and others are numbers.")
-        names = [np.array(part.classes)[part.labels.numpy()] for part in parts]
-        return replace(whole, labels=np.concatenate(names))
+        classes = sorted({name for part in parts for name in part.classes or ()})
+        numbers = {name: number for number, name in enumerate(classes)}
+        labels = [numbers.get(name, -1) for part in parts for name in part.label_names()]
+        return replace(whole, labels=labels, classes=tuple(classes))
+
+    def label_names(self) -> list[str]:
+        """Return each row's class as text. It is empty for a negative label: no class."""
+        name = self.classes.__getitem__ if self.classes else str
+        return [name(number) if number >= 0 else "" for number in self.labels.tolist()]
 
     def require(self, names: Sequence[str], user: str) -> dict[str, int]:
         """Check that these fields are there and finite, and return the width of each matrix."""

@@ -66,13 +66,13 @@ def group_of(groups: Mapping[str, Sequence[str]], sets: Collection[str]) -> dict
     return found
 
 
-def write_table(path: Path | io.StringIO, table: pd.DataFrame) -> None:
-    """Write a table as CSV, to six significant digits."""
+def as_csv(table: pd.DataFrame) -> str:
+    """Return a table as CSV, to six significant digits, with no cell that is a formula."""
     safe = table.replace(_FORMULA, "'", regex=True)
-    safe.to_csv(path, index=False, float_format="%.6g", lineterminator="\n")
+    return safe.to_csv(index=False, float_format="%.6g", lineterminator="\n")
 
 
 def read_table(path: Path | io.BytesIO) -> pd.DataFrame:
-    """Read what :func:`write_table` wrote."""
+    """Read what :func:`as_csv` made."""
     table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     return table.replace(r"^'", "", regex=True)

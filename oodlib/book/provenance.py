@@ -106,8 +106,7 @@ def _annotate(app: Sphinx, page: nodes.document) -> None:
         if (project.published() / name).exists():
             _mark_as_quick(page, name)
         return
-    judged = "claims" in run.record["tables"]
-    warns = not report.is_published(run) or (judged and report.leaves_out_seeds(run))
+    warns = not report.is_published(run) or report.passed_over(run)
     if warns and not any("oodlib-banner" in node.astext() for node in page.findall(nodes.raw)):
         section.insert(1, raw(report.banner(run).data))
     page += raw(foot(run))

@@ -14,6 +14,17 @@ from oodlib.experiment import claims as _claims
 from oodlib.plots import set_name
 from oodlib.results import Results, by_study
 
+#: For some studies, a table that the chapter needs and that a user's run may lack.
+_ESSENTIAL = {
+    "cures": "laplace",
+    "foundation": "shot_leads",
+    "fusion": "leads",
+    "irreducible": "floors",
+    "layers": "by_kind",
+    "screening": "set_gains",
+    "speed": "known_rows",
+}
+
 
 class Text(str):
     """A string that ``{eval}`` prints without quotes."""
@@ -24,13 +35,24 @@ class Text(str):
 def load(study: str, needs: str | None = None) -> Results:
     """Return the run that the book shows: the user's if the build has one, else the published.
 
-    The published one also stands in where the user's lacks the table that the page ``needs``.
+    The published one also stands in where the user's lacks a table that its chapter cannot do
+    without, or the one that a part of a page ``needs``.
     """
-    folders = filter(None, os.environ.get("OODLIB_RESULTS", "").split(os.pathsep))
-    own = by_study(folders).get(study)
-    if own and (needs is None or needs in own.record["tables"]):
+    own = _own(study)
+    if own and {needs, _ESSENTIAL.get(study)} <= {None, *own.record["tables"]}:
         return own
     return Results(project.published() / study)
+
+
+def _own(study: str) -> Results | None:
+    folders = filter(None, os.environ.get("OODLIB_RESULTS", "").split(os.pathsep))
+    return by_study(folders).get(study)
+
+
+def passed_over(run: Results) -> bool:
+    """Say whether the user has a run of this study that the book cannot show."""
+    own = _own(study := run.record["study"])
+    return own is not None and own.folder != load(study).folder
 
 
 def is_published(run: Results) -> bool:
@@ -96,7 +118,13 @@ def banner(run: Results) -> HTML:
     if replaces_published(run):
         lines.append(
             f"You are reading your own run of {record['study']}. The numbers, figures and verdicts "
-            "are yours, but the prose was written for the published run and may not fit them."
+            "are yours, except in any part that it left out. But the prose was written for the "
+            "published run, and may not fit them."
+        )
+    if passed_over(run):
+        lines.append(
+            f"Your run of {record['study']} lacks the table {_ESSENTIAL[record['study']]}, which "
+            "this chapter needs, so it is not shown. Run the whole study again."
         )
     changed = f", with {listing(record['changed'])} changed" if record["changed"] else ""
     commit = f", commit {record['git_commit'][:7]}" if record["git_commit"] else ""

@@ -20,6 +20,11 @@ model_option = click.option(
     help="A timm name, such as the faster resnet18; a published network; a Hub id; or a folder.",
 )
 
+moved_option = click.option("--model", help="Where the guard's model is now, if it has moved.")
+own_detector_option = click.option(
+    "--detector", help="The module:Class of your own detector, if the guard uses one."
+)
+
 
 def column_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options of ``read_embeddings``."""
@@ -39,6 +44,16 @@ def _detector(text: str) -> Any:
         return yaml.safe_load(text) if text.lstrip().startswith("{") else text
     except yaml.YAMLError as error:
         raise ValueError(f"--detector is not valid YAML: {error}") from error
+
+
+def _load(path: Path, model: str | None, detector: str | None) -> Any:
+    """Open a guard, after importing the module of any ``detector`` of the user's."""
+    from oodlib import detectors
+    from oodlib.guarding.guard import Guard
+
+    if detector:
+        detectors.create(_detector(detector))
+    return Guard.load(path, model)
 
 
 def _refuse(names: list[str], inputs: str) -> None:
@@ -140,10 +155,17 @@ def _material(known: Path, model: str, plan: Any, roles: dict[str, Any]) -> Any:
 @model_option
 @click.option("-o", "--output", type=NEW_FILE, help="Write the findings to a .csv file.")
 @click.option("--sheet", type=NEW_FILE, help="Write a .html page of them.")
+@own_detector_option
 @column_options
 @force_option
 def audit(
-    known: Path, model: str, output: Path | None, sheet: Path | None, force: bool, **roles: Any
+    known: Path,
+    model: str,
+    output: Path | None,
+    sheet: Path | None,
+    detector: str | None,
+    force: bool,
+    **roles: Any,
 ) -> None:
     """List the strays, likely wrong labels and near copies among the KNOWN inputs.
 
@@ -152,7 +174,7 @@ def audit(
     _check_endings(output, [".csv"], sheet)
 
     from oodlib import detectors
-    from oodlib._utils import writing
+    from oodlib._utils import tables, writing
     from oodlib.guarding import pipeline, reports, sheets
     from oodlib.guarding.guard import Guard
 
@@ -160,15 +182,16 @@ def audit(
         writing.check(path, _job("audit", known), force)
     if known.suffix.lower() == ".guard" and known.is_file():
         _refuse(list(roles), "a guard")
-        audited = Guard.load(known, None if model == DEFAULT_MODEL else model)
+        audited = _load(known, None if model == DEFAULT_MODEL else model, detector)
     else:
+        _refuse(["detector"], "an audit, except that of a guard")
         plan = pipeline.Plan(detectors.create(DEFAULT_DETECTOR), 0.25, None)
         audited = Guard.of(pipeline.fit(_material(known, model, plan, roles), plan), plan)
     if audited.model is None:
         _refuse(["sheet"], "embeddings")
     found = audited.audit()
     if output:
-        text = reports.as_csv(found.map(reports.printable, na_action="ignore"))
+        text = tables.as_csv(found.map(reports.printable, na_action="ignore"))
         writing.write(output, text.encode("utf-8-sig"), _job("audit", known), force)
     else:
         for row in found.itertuples():
@@ -187,10 +210,15 @@ def audit(
     type=click.Path(exists=True, path_type=Path),
     help="A folder of images that should be flagged, or a file of embeddings. It may be repeated.",
 )
-@click.option("--detector", help="The module:Class of your own detector, if a guard uses one.")
+@moved_option
+@own_detector_option
 @column_options
 def evaluate(
-    guard_files: tuple[Path, ...], new: tuple[Path, ...], detector: str | None, **roles: Any
+    guard_files: tuple[Path, ...],
+    new: tuple[Path, ...],
+    model: str | None,
+    detector: str | None,
+    **roles: Any,
 ) -> None:
     """Measure how much of some new inputs each GUARD catches.
 
@@ -198,15 +226,11 @@ def evaluate(
     """
     import pandas as pd
 
-    from oodlib import detectors
     from oodlib.guarding import evaluation, reports
-    from oodlib.guarding.guard import Guard
 
-    if detector:
-        detectors.create(_detector(detector))  # imports its module
     rows, errors = [], []
     for path in guard_files:
-        loaded = Guard.load(path)
+        loaded = _load(path, model, detector)
         if not new:
             words = reports.estimated(loaded.evaluate(), loaded.adapter.noun)
             click.echo(f"{click.format_filename(path)}: {words}")
@@ -263,10 +287,8 @@ def judging_options(command: Callable[..., None]) -> Callable[..., None]:
             help="Write the verdicts to a .csv, .json or .txt file.",
         ),
         click.option("--sheet", type=NEW_FILE, help="Write a .html page of the flagged images."),
-        click.option("--model", help="Where the guard's model is now, if it has moved."),
-        click.option(
-            "--detector", help="The module:Class of your own detector, if the guard uses one."
-        ),
+        moved_option,
+        own_detector_option,
         column_options,
         force_option,
     ]
@@ -322,15 +344,13 @@ def _judge(
     from oodlib import detectors
     from oodlib._utils import writing
     from oodlib.guarding import messages, reports, sheets
-    from oodlib.guarding.guard import Guard
 
     rate = false_discovery_rate
     job = _job("check" if rate is None else "screen", guard_file, *images)
     for path in filter(None, (output, sheet)):
         writing.check(path, job, force)
-    named = detectors.create(_detector(detector)) if detector else None  # imports its module
-    loaded = Guard.load(guard_file, model)
-    if named is not None and type(named) is not type(loaded.detector):
+    loaded = _load(guard_file, model, detector)
+    if detector and type(detectors.create(_detector(detector))) is not type(loaded.detector):
         raise ValueError(f"This guard uses {loaded.detector}. For another detector, fit a new one.")
     if false_alarm_rate is not None:
         loaded = loaded.with_rate(false_alarm_rate)

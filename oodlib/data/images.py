@@ -113,6 +113,13 @@ class ImageSet:
         for images, labels in zip(self.images.split(size), self.labels.split(size), strict=True):
             yield images / 255, labels
 
+    @staticmethod
+    def concatenate(parts: Sequence["ImageSet"]) -> "ImageSet":
+        """Put sets end to end, under the first one's name and classes."""
+        columns = zip(*((part.images, part.labels, part.ids) for part in parts), strict=True)
+        images, labels, ids = map(torch.cat, columns)
+        return replace(parts[0], images=images, labels=labels, ids=ids)
+
     def split(self, share: float) -> tuple["ImageSet", "ImageSet"]:
         """Return about ``share`` of the images, and the rest. Only an image's id picks its side."""
         if not 0 < share < 1:

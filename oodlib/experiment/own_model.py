@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -122,9 +122,8 @@ def _without_leaks(
                 "written as cifar10:train or ./pets/train."
             )
     if _among(calibration, seen).any():
-        names = "images", "labels", "ids"
-        both: Any = {k: torch.cat([getattr(train, k), getattr(calibration, k)]) for k in names}
-        train = replace(train, **both)[both["ids"].argsort()]
+        both = ImageSet.concatenate([train, calibration])
+        train = both[both.ids.argsort()]
         # The last by digest, so that the first are the test images that our own networks get.
         cut = len(test) - min(len(calibration), len(test) // 2)
         test, calibration = test[:cut], test[cut:]

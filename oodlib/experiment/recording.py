@@ -21,7 +21,7 @@ from tqdm import tqdm
 import oodlib
 from oodlib import results, training
 from oodlib._utils import cache, hardware, project, score_file
-from oodlib._utils.tables import declaration, write_table
+from oodlib._utils.tables import as_csv, declaration
 from oodlib.data import ImageSet
 from oodlib.experiment.claims import PROTOCOL, judged
 from oodlib.experiment.scoreboard import Scoreboard, origin
@@ -182,7 +182,7 @@ class Run:
         """Write the tables, scores and ``run.json``. An earlier run stays until all are ready."""
         with results.replacing(self.folder, self.study, self._force) as staged:
             for name, table in self._tables.items():
-                write_table(staged / f"{name}.csv", table)
+                (staged / f"{name}.csv").write_bytes(as_csv(table).encode())
             for kept in self._kept:
                 (staged / "models").mkdir(exist_ok=True)
                 shutil.copyfile(kept, staged / "models" / kept.name)

@@ -65,7 +65,8 @@ class Task:
         test = rest[: len(rest) // 2][:test_images]
         train = rest[len(test) :]
         if more is not None:
-            train = _joined([more.select(known.classes).without(known), train], images.name)
+            train = ImageSet.concatenate([more.select(known.classes).without(known), train])
+            train = replace(train, name=images.name)
         require_filled(images.name, data := IDData(train, calibration, test))
         others = OODData(unknown[:0], unknown[:test_images])
         return cls(images.name, seed, data, {OTHER_CLASSES: others})
@@ -126,16 +127,11 @@ def _source(images: ImageSet) -> _Source:
     return images.name, images.images.shape[-1]
 
 
-def _joined(parts: Sequence[ImageSet], name: str) -> ImageSet:
-    rows = {k: torch.cat([vars(part)[k] for part in parts]) for k in ("images", "labels", "ids")}
-    return ImageSet(name, **rows, classes=parts[0].classes)
-
-
 def _read(model: nn.Module, sets: Sequence[ImageSet]) -> dict[_Source, Activations]:
     """Return the activations of each source's different images, in order of id."""
     readings = {}
     for source in dict.fromkeys(map(_source, sets)):
-        whole = _joined([part for part in sets if _source(part) == source], source[0])
+        whole = ImageSet.concatenate([part for part in sets if _source(part) == source])
         whole = whole[torch.from_numpy(np.unique(whole.ids, return_index=True)[1])]
         whole = replace(whole, labels=torch.zeros_like(whole.ids))  # tasks number classes anew
         reader = Trial(whole.name, 0, model, IDData(whole, whole, whole), {})

@@ -33,9 +33,12 @@ class EmbeddingAdapter:
     options: dict[str, Any]
     head: fitting.Head | None = None
 
-    def read(self, given: Any, identified: bool = False, **roles: Any) -> Activations:
-        """``roles`` are options of ``read_embeddings``, for a file."""
-        like = Activations(features=torch.empty(0, self.features), options=self.options)
+    def read(
+        self, given: Any, identified: bool = False, classes: Sequence[str] = (), **roles: Any
+    ) -> Activations:
+        """For a file, ``classes`` number its labels, and ``roles`` go to ``read_embeddings``."""
+        empty = torch.empty(0, self.features)
+        like = Activations(features=empty, classes=tuple(classes) or None, options=self.options)
         name = str(given) if isinstance(given, str | os.PathLike) else "What was given"
         check_alike(found := _activations(given, identified, like=like, **roles), like, name)
         if not self.logits:

@@ -305,7 +305,8 @@ class Guard:
         if not (known := self.known.rows):
             raise ValueError(f"{messages.NO_KNOWN}, so it could not tell a copy. Fit it again.")
         pages = self._pages(self._files_in(images) or images, thumbnails=[])
-        found = self.adapter.read(pages, identified=True)
+        named: dict[str, Any] = {"classes": self.classes} if self.model is None else {}
+        found = self.adapter.read(pages, identified=True, **named)
         train, noun = self.known.training, self.adapter.noun
         with messages.worded(noun):
             fitting.check_unseen(found, torch.cat([self.detector.seen_, train.ids]))
@@ -367,9 +368,7 @@ class Guard:
 
 def _classes_of(new: Activations, names: Sequence[str], classes: list[str]) -> torch.Tensor:
     """Take each input's class from its label or its folder's name, and else from the head."""
-    given = [Path(name).parent.name for name in names]
-    if new.labels is not None:
-        given = [new.classes[n] if new.classes else str(n) for n in new.labels.tolist()]
+    given = [Path(name).parent.name for name in names] if new.labels is None else new.label_names()
     guessed = [0] * len(new) if new.logits is None else new.logits.argmax(1).tolist()
     pairs = zip(given, guessed, strict=True)
     return torch.tensor([classes.index(name) if name in classes else n for name, n in pairs])

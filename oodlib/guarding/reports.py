@@ -1,12 +1,10 @@
 """What the guard's commands print: verdicts as a table, CSV or JSON, and summaries in words."""
 
-import io
-
 import click
 import pandas as pd
 
 from oodlib import detectors, statistics
-from oodlib._utils.tables import write_table
+from oodlib._utils.tables import as_csv
 from oodlib.guarding import messages
 from oodlib.guarding.guard import Guard
 from oodlib.guarding.pipeline import Fit
@@ -121,12 +119,6 @@ def render(table: pd.DataFrame, form: str) -> str:
         group = "" if pd.isna(number := getattr(row, "group", None)) else f"Group {number}. "
         lines.append(f"{row.file:{width}}  {p_value:7}  {group}{row.message}")
     return "\n".join(lines) + "\n"
-
-
-def as_csv(table: pd.DataFrame) -> str:
-    """Return a table in which no cell is a spreadsheet's formula."""
-    write_table(buffer := io.StringIO(), table)
-    return buffer.getvalue()
 
 
 def printable(value: object) -> str:

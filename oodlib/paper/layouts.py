@@ -1,6 +1,5 @@
 """A paper's table as text: LaTeX, Markdown or CSV."""
 
-import io
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from oodlib._utils import markup
-from oodlib._utils.tables import write_table
+from oodlib._utils.tables import as_csv
 from oodlib.paper.gathering import FPRS
 
 _CSV = [
@@ -24,8 +23,7 @@ _FPR_MEANS = {
 def text(cells: pd.DataFrame, form: str, positive: str) -> str:
     """Lay out the table of each ID set."""
     if form == "csv":
-        write_table(buffer := io.StringIO(), cells[_CSV])
-        return buffer.getvalue()
+        return as_csv(cells[_CSV])
     lay_out = _latex if form == "latex" else _markdown
     tables = cells.assign(fpr=cells[FPRS[positive]]).groupby("table")
     return "\n".join("\n".join(lay_out(t, _caption(t, positive))) + "\n" for _, t in tables)

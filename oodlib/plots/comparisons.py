@@ -20,7 +20,7 @@ from oodlib.plots.marks import (
     series_style,
     slant,
 )
-from oodlib.plots.theme import BLACK, GREY, TEXT, WIDTH, pair_names, title
+from oodlib.plots.theme import BLACK, GREY, SKY, TEXT, WIDTH, pair_names, title
 
 
 def _grid(summary: pd.DataFrame) -> pd.DataFrame:
@@ -115,6 +115,21 @@ def intervals(
         ax.axvline(0, color=GREY, lw=0.8, zorder=0)
     if series and not ax.figure.legends:
         one_legend(ax.figure)
+    return ax
+
+
+def errors(summary: pd.DataFrame, names: pd.Series) -> Axes:
+    """Draw a named bar for each row's error, which is 100 less its AUROC, with its interval."""
+    _, ax = plt.subplots(figsize=(WIDTH, 0.7 + 0.32 * len(summary)))
+    error, least, most = (100 * (1 - summary[column]) for column in ("auroc", "high", "low"))
+    ax.barh(names, error, 0.7, color=SKY)
+    ax.hlines(names, least, most, BLACK, lw=1.1)
+    for place, (value, end) in enumerate(zip(error, most, strict=True)):
+        ax.text(end, place, f" {value:.1f}", va="center")
+    ax.margins(x=0.14)
+    ax.set(xlabel="Error (100 − AUROC)", xlim=(0, None))
+    ax.tick_params(axis="y", length=0)
+    ax.invert_yaxis()
     return ax
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 
 from oodlib.plots.marks import label_rows, one_legend, series_style
-from oodlib.plots.theme import BLACK, GREY, TEXT, WIDTH, network_name, set_name, style
+from oodlib.plots.theme import BLACK, TEXT, WIDTH, network_name, set_name, style
 
 
 def models_by_group(means: pd.DataFrame) -> None:
@@ -49,17 +49,3 @@ def shots(curves: pd.DataFrame) -> None:
     figure.supxlabel("Labelled images of each class", fontsize=TEXT, color=BLACK)
     figure.supylabel("AUROC (%)", fontsize=TEXT, color=BLACK)
     one_legend(figure)
-
-
-def oracle_errors(oracles: pd.DataFrame) -> None:
-    """Draw the oracle's error on each model, with its interval."""
-    _, ax = plt.subplots(figsize=(WIDTH, 0.7 + 0.3 * len(oracles)))
-    names = oracles.network.map(network_name)
-    ax.barh(names, 100 * (1 - oracles.auroc), 0.7, color=GREY)
-    ax.hlines(names, 100 * (1 - oracles.high), 100 * (1 - oracles.low), BLACK, lw=1.1)
-    for place, row in enumerate(oracles.itertuples()):
-        ax.text(100 * (1 - row.low), place, f" {100 * (1 - row.auroc):.1f}", va="center")
-    ax.margins(x=0.14)
-    ax.set(xlabel="The oracle's error (100 − AUROC)", xlim=(0, None))
-    ax.invert_yaxis()
-    ax.tick_params(axis="y", length=0)

@@ -60,7 +60,7 @@ class Oracle:
         for parts in spare_images(trial.data, trial.ood_data[ood]):
             found = []
             # Each part is read on its own, so that the cache may hold it.
-            for part in [joined(parts)[:limit]] if limit else parts:
+            for part in [ImageSet.concatenate(parts)[:limit]] if limit else parts:
                 run.used_images("oracle's", part)
                 found.append(Activations(features=read(part).features, ids=part.ids))
             spare.append(Activations.concatenate(found))
@@ -95,12 +95,6 @@ def describe(run: Run, cases: Cases) -> pd.DataFrame:
         rows.append(row | {"features": trial.train.features.shape[1], "accuracy": trial.accuracy})
     by_model = pd.DataFrame(rows).groupby(["family", "model", "id", "near"], sort=False)
     return by_model.mean().reset_index()
-
-
-def joined(parts: Sequence[ImageSet]) -> ImageSet:
-    """Put sets end to end, under the first one's name and classes."""
-    fields = {k: torch.cat([getattr(p, k) for p in parts]) for k in ("images", "labels", "ids")}
-    return replace(parts[0], **fields)  # type: ignore[arg-type]
 
 
 def spare_images(data: IDData, ood: OODData) -> tuple[list[ImageSet], list[ImageSet]]:
@@ -158,14 +152,14 @@ def with_ood_classes(train: ImageSet, unknown: ImageSet) -> ImageSet:
     count = min(len(train) // 2, len(unknown))
     added = unknown[len(unknown) - count :]
     kept = replace(train[: len(train) - count], classes=(*train.classes, *unknown.classes))
-    return joined([kept, replace(added, labels=added.labels + len(train.classes))])
+    return ImageSet.concatenate([kept, replace(added, labels=added.labels + len(train.classes))])
 
 
 def other_features(run: Run, setup: Setup, trial: Trial, ood: str) -> dict[str, Reader]:
     """Return the pixels, our network trained on both sets and not at all, and the backbones."""
     networks = {}
     if not setup.model:
-        unknown = joined(spare_images(trial.data, trial.ood_data[ood])[1])
+        unknown = ImageSet.concatenate(spare_images(trial.data, trial.ood_data[ood])[1])
         both = with_ood_classes(trial.data.train, unknown)
         run.used_images("train, with OOD classes", both)
         recipe, loss = setup.recipe_for(trial.id), training.CrossEntropy()

@@ -36,21 +36,6 @@ def errors(summary: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns=["auroc", "seed_min", "seed_max"])
 
 
-def error_bars(table: pd.DataFrame, theirs: float | None = None) -> None:
-    """Draw a bar for each row's ``error``, named by its index, and a line at the paper's figure."""
-    _, ax = plt.subplots(figsize=(WIDTH, 0.7 + 0.32 * len(table)))
-    ax.barh(table.index, 100 * table.error, 0.7, color=SKY)
-    ax.hlines(table.index, 100 * table.low, 100 * table.high, BLACK, lw=1.1)
-    for place, (value, high) in enumerate(zip(table.error, table.high, strict=True)):
-        ax.text(100 * high, place, f" {100 * value:.1f}", va="center")
-    if theirs:
-        ax.axvline(theirs, color=BLACK, lw=1, ls="--")
-    ax.margins(x=0.14)
-    ax.set(xlabel=_ERROR, xlim=(0, None))
-    ax.tick_params(axis="y", length=0)
-    ax.invert_yaxis()
-
-
 def learning_curves(summary: pd.DataFrame, floors: pd.DataFrame) -> None:
     """Mark each ``model``'s error against ``images``, and extend it by its row of ``floors``."""
     _, ax = plt.subplots(figsize=(WIDTH, 3.6))

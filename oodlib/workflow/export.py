@@ -9,7 +9,7 @@ import pandas as pd
 
 from oodlib import plots
 from oodlib._utils import markup
-from oodlib._utils.tables import write_table
+from oodlib._utils.tables import as_csv
 from oodlib.results import Results
 from oodlib.workflow.compare import FIGURES, RUN, method_labels, metrics_of
 
@@ -19,8 +19,7 @@ SUFFIXES = {"markdown": "md", "latex": "tex", "csv": "csv"}
 def text(table: pd.DataFrame, form: str, caption: str) -> str:
     """Lay a comparison out with a column for each run or, if there is one run, for each pair."""
     if form == "csv":
-        write_table(buffer := io.StringIO(), table)
-        return buffer.getvalue()
+        return as_csv(table)
     latex = form == "latex"
     escape = markup.latex if latex else markup.markdown
     caption = escape(caption)
@@ -71,8 +70,9 @@ def main_result(run: Results) -> str:
         shown = _named(means.assign(**{RUN: ""})).assign(auroc=100 * means["auroc"])
         grid = shown.pivot_table("auroc", "Detector", "Pair", sort=False)
         grid = grid.rename_axis(index=None, columns=None)
-        figures = grid.to_string(na_rep="", float_format="{:.1f}".format, max_rows=40, max_cols=4)
-        parts.append(f"AUROC in percent, as a mean over seeds:\n{figures}")
+        figures = grid.to_string(na_rep="", float_format="{:.1f}".format)
+        if len(grid) <= 50 and len(figures.splitlines()[0]) <= 120:  # a larger one cannot be read
+            parts.append(f"AUROC in percent, as a mean over seeds:\n{figures}")
         parts.append(f"Every figure, with its interval: oodlib compare {quote(str(run.folder))}\n")
     claims = run["claims"] if "claims" in run.record["tables"] else pd.DataFrame()
     for row in claims.to_dict("records") if {"claim", "verdict"} <= {*claims} else []:

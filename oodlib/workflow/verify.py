@@ -6,7 +6,6 @@ belongs to one machine, and is never judged. Nor is a table without intervals, u
 any: then all must be equal.
 """
 
-import io
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,7 +17,7 @@ import pandas as pd
 
 from oodlib._utils import cache, project, writing
 from oodlib._utils.names import check_name
-from oodlib._utils.tables import write_table
+from oodlib._utils.tables import as_csv
 from oodlib.data import sources
 from oodlib.experiment.validation import set_names
 from oodlib.models import published as weights
@@ -69,8 +68,7 @@ def verify(
     if rerun.record["study"] != study:
         raise ValueError(f"{folder} is a run of {rerun.record['study']}, not of {study}.")
     report = compare(published, rerun, part)
-    write_table(text := io.StringIO(), report)
-    writing.write(path, text.getvalue().encode(), job, force)
+    writing.write(path, as_csv(report).encode(), job, force)
     lines = [*_summary(report), *_remarks(published, rerun, wanted, part)]
     if part:
         lines += _extent(report, published, part)

@@ -198,6 +198,29 @@ def test_a_users_detector_is_stored_and_never_imported_by_the_file(tmp_path, mon
     assert "'theirs:KNN'" in oodlib("check", "known.guard", "odd.npy").output
     assert not (tmp_path / "imported").exists()
     assert verdicts("known.guard", "odd.npy", "--detector", "theirs:KNN").equals(expected)
+    for command in "audit", "evaluate":
+        assert oodlib(command, "known.guard", "--detector", "theirs:KNN").exit_code == 0
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+def test_added_rows_keep_their_text_labels_and_one_of_no_class_gets_the_heads(as_file):
+    known = read_embeddings("known.csv", labels="kind")
+    guard, table = Guard.fit(None, known), pd.read_csv("known.csv")
+    first, second, _ = guard.classes
+    more = table[table.kind == first][:3].assign(kind=[second, "unheard of", None])
+    columns = list(known.options["columns"])
+    more[columns] += 0.01
+    more.to_csv("more.csv", index=False)
+    added = read_embeddings("more.csv", like=known)
+    rows = guard.with_calibration("more.csv" if as_file else added).known.rows
+    labels = dict(zip(rows.ids.tolist(), rows.labels.tolist(), strict=True))
+    assert [labels[one] for one in added.ids.tolist()] == [1, 0, 0]
+
+
+def test_joined_rows_of_no_class_stay_so():
+    cats = Activations(labels=[0, -1], classes=("cat",))
+    both = Activations.concatenate([Activations(labels=["emu", "ant"]), cats])
+    assert both.label_names() == ["emu", "ant", "cat", ""]
 
 
 @pytest.mark.parametrize("spec", [{"knn": {"k": 3}}, "knn(k=3)", detectors.create("knn", k=3)])

@@ -30,7 +30,7 @@ def pair(tmp_path, monkeypatch):
 
 def test_every_image_is_scored_or_spare_and_none_is_both(pair):
     data, ood = pair
-    known, unknown = map(irreducible.joined, irreducible.spare_images(data, ood))
+    known, unknown = map(ImageSet.concatenate, irreducible.spare_images(data, ood))
     ids = torch.cat([known.ids, unknown.ids, data.test.ids, ood.test.ids])
     assert len(ids) == len(ids.unique()) == 4 * 60 + 1
     assert torch.isin(known.ids[:51], load("known", "test", 4).ids).all()
@@ -38,7 +38,7 @@ def test_every_image_is_scored_or_spare_and_none_is_both(pair):
 
 def test_the_ood_classes_take_the_place_of_half_the_training_images(pair):
     data, ood = pair
-    unknown = irreducible.joined(irreducible.spare_images(data, ood)[1])
+    unknown = ImageSet.concatenate(irreducible.spare_images(data, ood)[1])
     both, half = irreducible.with_ood_classes(data.train, unknown), len(data.train) // 2
     assert len(both) == len(data.train)
     added = both.select(["unknown a", "unknown b"])

@@ -312,7 +312,7 @@ def test_results_from_a_newer_format_are_refused(home):
 
 def test_a_users_text_stays_text(tmp_path):
     table = pd.DataFrame({"id": ["=1+1", "'quoted", "NA", "<b>é,</b>"], "gap": [-1.5, 0, 1, 2]})
-    tables.write_table(tmp_path / "t.csv", table)
+    (tmp_path / "t.csv").write_bytes(tables.as_csv(table).encode())
     assert "\n'=1+1,-1.5\n" in (tmp_path / "t.csv").read_text("utf-8")
     pd.testing.assert_frame_equal(tables.read_table(tmp_path / "t.csv"), table)
     assert "<b>" not in report.table(table).data

@@ -5,7 +5,6 @@ record is the teacher's. The record also has each mark's *basis*, a digest of th
 for, so that a typed mark is never passed on to other work.
 """
 
-import io
 import json
 import re
 from collections import defaultdict
@@ -18,7 +17,7 @@ import pandas as pd
 from nbformat import NotebookNode
 
 from oodlib._utils import spreadsheets
-from oodlib._utils.tables import write_table
+from oodlib._utils.tables import as_csv
 from oodlib.book.course import grading
 
 Row = dict[str, Any]
@@ -85,8 +84,8 @@ def write(folder: Path, rows: list[Row], before: list[list[tuple[Row, Row]]]) ->
     others = typed.keys() - map(_who, rows)
     shown += [now for gradebook in before[-1:] for now, _ in gradebook if _who(now) in others]
     cells = [{c: _cell(value) for c, value in row.items() if c != "basis"} for row in shown]
-    write_table(text := io.StringIO(), pd.DataFrame(cells, dtype=object))
-    (folder / FILE).write_bytes(text.getvalue().encode("utf-8-sig", errors="replace"))
+    text = as_csv(pd.DataFrame(cells, dtype=object))
+    (folder / FILE).write_bytes(text.encode("utf-8-sig", errors="replace"))
     (folder / _RECORD).write_text(json.dumps({"format": _FORMAT, "rows": rows}))
 
 
