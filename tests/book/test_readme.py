@@ -63,12 +63,19 @@ def test_fusion(readme):
 
 
 def test_screening(readme):
+    lead, last, domains = 100 * table("screening", "claims").value[:3]
     gains = table("screening", "gains").query("not designed and b == 'best_in_hindsight'")
-    usual, few = (100 * gains[gains.outliers == n].set_index("ood").difference for n in (100, 20))
-    assert f"in hindsight, by {usual.mean():.1f} points" in readme
-    assert f"Without the faces that lead is {usual.drop('celeba').mean():.1f}," in readme
-    assert f"on the worst pair of sets it trails by {-usual.min():.1f}" in readme
-    assert f"With 20 unfamiliar images it trails by {-few.mean():.1f} on average" in readme
+    means = table("screening", "mean_gains").query("b == 'best_in_hindsight'")
+    means = means.set_index(["sets", "outliers"])
+    networks = gains.groupby(["network", "id"]).ngroups
+    assert f"in hindsight, by {lead:.1f} points over {networks} networks" in readme
+    rest = 100 * means.difference["without the best set", 100]
+    assert f"Without the faces that lead is {rest:.1f}," in readme
+    worst = 100 * gains.query("outliers == 100").difference.min()
+    assert f"on the worst pair of sets it trails by {-worst:.1f}" in readme
+    assert means.outcome["all sets", 20] == "tie"
+    assert f"it led by {last:.1f} on three new networks" in readme
+    assert f"trailed the guard's default by {-domains:.1f}." in readme
 
 
 def test_safety(readme):

@@ -112,6 +112,7 @@ OWN_CUTS = {
         "timed_pools": [],
         "detectors": ["msp", "knn"],
         "mcd_oods": ["svhn"],
+        "domains": [],  # the quick profile runs that part, and a stand-in has too few images
     },
 }
 #: Further cuts, for the narrow run.
