@@ -74,7 +74,10 @@ def test_screening(readme):
     worst = 100 * gains.query("outliers == 100").difference.min()
     assert f"on the worst pair of sets it trails by {-worst:.1f}" in readme
     assert means.outcome["all sets", 20] == "tie"
-    assert f"it led by {last:.1f} on three new networks" in readme
+    assert (
+        f"the worst loss is {-100 * gains.query('outliers == 20').difference.min():.1f}" in readme
+    )
+    assert f"it led by {last:.1f} on three more CIFAR-10 ResNets" in readme
     assert f"trailed the guard's default by {-domains:.1f}." in readme
 
 
