@@ -113,6 +113,7 @@ OWN_CUTS = {
         "detectors": ["msp", "knn"],
         "mcd_oods": ["svhn"],
         "domains": [],  # the quick profile runs that part, and a stand-in has too few images
+        "domain_images": 400,
     },
 }
 #: Further cuts, for the narrow run.
