@@ -124,10 +124,10 @@ def fit(
     """
     from oodlib import detectors
     from oodlib._utils import writing
-    from oodlib.guarding import pipeline, reports
+    from oodlib.guarding import fitting, pipeline, reports
     from oodlib.guarding.guard import Guard
 
-    plan = pipeline.Plan(detectors.create(_detector(detector)), false_alarm_rate, confidence)
+    plan = fitting.Plan(detectors.create(_detector(detector)), false_alarm_rate, confidence)
     output = output or Path(f"{folder.resolve().name if folder.is_dir() else folder.stem}.guard")
     writing.check(output, job := _job("fit", folder), force)
     material = _material(folder, model, plan, roles)
@@ -175,7 +175,7 @@ def audit(
 
     from oodlib import detectors
     from oodlib._utils import tables, writing
-    from oodlib.guarding import pipeline, reports, sheets
+    from oodlib.guarding import fitting, pipeline, reports, sheets
     from oodlib.guarding.guard import Guard
 
     for path in filter(None, (output, sheet)):
@@ -185,7 +185,7 @@ def audit(
         audited = _load(known, None if model == DEFAULT_MODEL else model, detector)
     else:
         _refuse(["detector"], "an audit, except that of a guard")
-        plan = pipeline.Plan(detectors.create(DEFAULT_DETECTOR), 0.25, None)
+        plan = fitting.Plan(detectors.create(DEFAULT_DETECTOR), 0.25, None)
         audited = Guard.of(pipeline.fit(_material(known, model, plan, roles), plan), plan)
     if audited.model is None:
         _refuse(["sheet"], "embeddings")

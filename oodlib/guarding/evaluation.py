@@ -58,15 +58,15 @@ def estimate(
         if len(new) < LEAST_NEW:
             continue
         classes, numbers = rest.labels.unique(return_inverse=True)
-        unfitted, names = detectors.create(detector), list(map(str, classes.tolist()))
+        plan = fitting.Plan(detectors.create(detector), rate, confidence)
         try:
             with warnings.catch_warnings(action="ignore", category=detectors.DegenerateFitWarning):
                 rest = replace(rest, labels=numbers, classes=None)
                 if text := known.text_encoder:  # the new class's name is not known either
                     kept = [text.classes[number] for number in classes.tolist()]
                     rest = replace(rest, text_encoder=replace(text, classes=kept))
-                train, held, _ = fitting.divide(rest, unfitted, rate, confidence, names)
-                fitted, scores = fitting.fit_and_calibrate(unfitted, train, held, rate, confidence)
+                train, held, _ = fitting.divide(rest, plan, list(map(str, classes.tolist())))
+                fitted, scores = fitting.fit_and_calibrate(plan, train, held)
             theirs = fitted.score(fitting.with_head(new, held.weight, held.bias))
         except Exception:  # a user's detector may fail in any way when a class is missing
             continue

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -25,27 +25,34 @@ CALIBRATION_SHARE = 0.25
 Head = tuple[torch.Tensor, torch.Tensor]
 
 
+@dataclass(frozen=True)
+class Plan:
+    """A detector to fit, and the promise that its threshold must keep."""
+
+    detector: Detector
+    rate: float
+    confidence: float | None
+
+    def __post_init__(self) -> None:
+        calibration.least_held_out(self.rate, self.confidence)  # refuses a bad one before any work
+
+
 def fit_and_calibrate(
-    detector: Detector,
-    train: Activations,
-    held: Activations,
-    rate: float,
-    confidence: float | None,
-    grouped: bool = True,
+    plan: Plan, train: Activations, held: Activations, grouped: bool = True
 ) -> tuple[Detector, torch.Tensor]:
     """Return a fitted copy of the detector, and a score for each different calibration image.
 
     Where each is left out in turn, its near copies go with it if they are ``grouped``.
     """
     check_unseen(held, train.ids)
-    first = distinct(held)
-    if len(first) < (least := calibration.least_held_out(rate, confidence)):
+    first, detector = distinct(held), plan.detector
+    if len(first) < (least := calibration.least_held_out(plan.rate, plan.confidence)):
         raise ValueError(
             f"That false-alarm rate needs at least {least} different calibration images, but only "
             f"{len(first)} of the {len(held)} are. A copy says nothing new: give more images."
         )
     held, fitted = held[first], copy.deepcopy(detector)
-    if (both := neighbours(detector, train, held, confidence)) is None:
+    if (both := neighbours(detector, train, held, plan.confidence)) is None:
         return fitted.fit(*hold_out(detector, train)), fitted.score(held)
     if isinstance(fitted, KernelRidge):
         return fitted.fit(replace(both, ids=None)), fitted.held_out_[-len(held) :]
@@ -110,11 +117,9 @@ def hold_out(detector: Detector, train: Activations) -> tuple[Activations, Activ
     return train[order[~aside]], train[order[aside]]
 
 
-def split(
-    found: Activations, detector: Detector, rate: float, confidence: float | None
-) -> tuple[Activations, Activations]:
+def split(found: Activations, plan: Plan) -> tuple[Activations, Activations]:
     """Return a training and a calibration part of inputs in random order, near copies together."""
-    if (count := calibration_count(len(found), detector, rate, confidence)) == len(found):
+    if (count := calibration_count(len(found), plan)) == len(found):
         return found[:0], found
     groups = groups_of(found)
     held = groups <= groups.sort().values[count - 1]
@@ -122,17 +127,14 @@ def split(
 
 
 def divide(
-    found: Activations,
-    detector: Detector,
-    rate: float,
-    confidence: float | None,
-    classes: Sequence[str],
+    found: Activations, plan: Plan, classes: Sequence[str]
 ) -> tuple[Activations, Activations, torch.Tensor]:
     """:func:`split` a folder's activations, and put both parts under a new head.
 
     Also return whether the head is right on each image that it was not fitted on.
     """
-    train, held = split(found, detector, rate, confidence)
+    detector = plan.detector
+    train, held = split(found, plan)
     if len(classes) < 2:
         if "logits" in (*detector.needs, *detector.fit_needs):
             raise ValueError(f"{type(detector).__name__} reads logits, so it needs two classes.")
@@ -165,13 +167,11 @@ def with_head(
     return replace(found, logits=logits, weight=weight, bias=bias, options={})
 
 
-def calibration_count(
-    images: int, detector: Detector, rate: float, confidence: float | None
-) -> int:
+def calibration_count(images: int, plan: Plan) -> int:
     """Return how many of a folder's images set the threshold: all, if each can be left out."""
-    least = calibration.least_held_out(rate, confidence)
-    everything = _leaves_out(detector, confidence)
-    fitting = 0 if everything else least_training_images(detector)
+    least = calibration.least_held_out(plan.rate, plan.confidence)
+    everything = _leaves_out(plan.detector, plan.confidence)
+    fitting = 0 if everything else least_training_images(plan.detector)
     check_count(images)
     if images < least + fitting:
         raise ValueError(

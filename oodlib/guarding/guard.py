@@ -117,7 +117,7 @@ class Guard:
         if detector is None:
             detector = DEFAULT_DETECTOR if calibration_loader is None else APART_DETECTOR
         chosen = detector if isinstance(detector, Detector) else detectors.create(detector)
-        plan = pipeline.Plan(chosen, false_alarm_rate, confidence)
+        plan = fitting.Plan(chosen, false_alarm_rate, confidence)
         layers = {"blocks": blocks, "features": features, "output": output}
         if isinstance(model, nn.Module):
             if calibration_loader is None:
@@ -138,7 +138,7 @@ class Guard:
         return cls.of(pipeline.fit(material, plan), plan)
 
     @classmethod
-    def of(cls, fit: pipeline.Fit, plan: pipeline.Plan) -> "Guard":
+    def of(cls, fit: pipeline.Fit, plan: fitting.Plan) -> "Guard":
         """Put together what the pipeline made."""
         confidence = None if plan.confidence is None else float(plan.confidence)
         parts = fit.classes, fit.adapter, fit.known, fit.album

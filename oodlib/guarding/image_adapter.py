@@ -15,10 +15,10 @@ from oodlib import models
 from oodlib._utils import hardware
 from oodlib.data import ImageSet, folders
 from oodlib.guarding.album import Album
-from oodlib.guarding.fitting import Head, calibration_count
+from oodlib.guarding.fitting import Head, Plan, calibration_count
 from oodlib.guarding.identity import Identity
 from oodlib.guarding.pages import IMAGE, Pages
-from oodlib.guarding.pipeline import Material, Plan
+from oodlib.guarding.pipeline import Material
 from oodlib.guarding.tensor_adapter import TensorAdapter, options_for, read_patterns, run
 from oodlib.models.wrapper import Preprocessing, linear_head
 
@@ -76,7 +76,7 @@ def prepare(name: str, folder: Path, plan: Plan) -> Material:
     if len(classes) > 1:
         folders.check_classes(str(folder), classes)
     if not any(path.suffix.lower() in (".tif", ".tiff") for path in paths):  # which have pages
-        calibration_count(len(paths), plan.detector, plan.rate, plan.confidence)
+        calibration_count(len(paths), plan)
     model = models.load(name)
     model.head = _own_head(model, classes) or nn.Identity()
     model.name_classes([name for name in classes if name != folders.NO_CLASS])

@@ -72,8 +72,8 @@ class Known:
         if predictions is not None:  # by which near copies are told from classmates
             held = replace(held, logits=one_hot(predictions).float())
         if self.left_out:
-            fit = fitting.fit_and_calibrate(detector, rows[:start], held, rate, None, grouped)
-            detector, scores = fit
+            plan = fitting.Plan(detector, rate, None)
+            detector, scores = fitting.fit_and_calibrate(plan, rows[:start], held, grouped)
         else:
             scores = torch.cat([self.scores, detector.score(new)])
         firsts = firsts_of(held) if grouped else None

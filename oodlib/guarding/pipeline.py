@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from oodlib import calibration
 from oodlib.activations import Activations
 from oodlib.detectors import Detector, sharing
 from oodlib.extraction import class_order
 from oodlib.guarding import blindness, fitting, messages
 from oodlib.guarding.album import Album
+from oodlib.guarding.fitting import Plan
 from oodlib.guarding.known import Known
 
 
@@ -29,18 +29,6 @@ class Adapter(Protocol):
 
     def read(self, given: Any, identified: bool = False) -> Activations:
         """Return a row for each input, in order. If ``identified``, their ids are digests."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    """An unfitted detector, and the promise that its threshold must keep."""
-
-    detector: Detector
-    rate: float
-    confidence: float | None
-
-    def __post_init__(self) -> None:
-        calibration.least_held_out(self.rate, self.confidence)  # refuses a bad one before any work
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,22 +78,22 @@ class Fit:
 def fit(material: Material, plan: Plan) -> Fit:
     """Divide the inputs, give them a head if need be, fit, calibrate, and try the result."""
     adapter, patterned, detector = material.adapter, material.patterned, plan.detector
-    names, promise = list(map(str, material.classes)), (plan.rate, plan.confidence)
+    names = list(map(str, material.classes))
     train, held, right, new_head = material.known, material.unseen, torch.empty(0), False
     if train.logits is not None:
         train = _numbered_as_outputs(train, names, "labels" in detector.fit_needs)
     with messages.worded(adapter.noun):
         if held is None and train.logits is None:
-            train, held, right = fitting.divide(train, detector, *promise, names)
+            train, held, right = fitting.divide(train, plan, names)
             if material.with_head and held.weight is not None:
                 head = held.weight, held.bias
                 adapter, new_head = material.with_head(head), True
                 patterned = patterned and fitting.with_head(patterned, *head)
         elif held is None:
-            train, held = fitting.split(train, detector, *promise)
+            train, held = fitting.split(train, plan)
             if held.labels is not None and not held.classes:
                 right = held.logits.argmax(1) == held.labels
-        fitted, scores = fitting.fit_and_calibrate(detector, train, held, *promise)
+        fitted, scores = fitting.fit_and_calibrate(plan, train, held)
         blindness.check(fitted, scores, different := held[fitting.distinct(held)], patterned)
     known = Known.of(fitted, train, different, scores, plan.confidence)
     album = _album(material, train, held)

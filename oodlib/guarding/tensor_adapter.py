@@ -23,8 +23,9 @@ from oodlib.detectors.perturbation import InputPerturbation
 from oodlib.extraction import extract
 from oodlib.extraction.batches import MASK, Inputs, in_order, unpack
 from oodlib.guarding import blindness, messages
+from oodlib.guarding.fitting import Plan
 from oodlib.guarding.identity import Identity
-from oodlib.guarding.pipeline import Material, Plan, as_classes, output_names
+from oodlib.guarding.pipeline import Material, as_classes, output_names
 from oodlib.guarding.sequences import BATCH, first, named, unpadded
 from oodlib.models import Pretrained
 
