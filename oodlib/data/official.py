@@ -96,7 +96,7 @@ SETS: dict[str, OfficialSet] = {
         _large_square,
     ),
     "svhn_crops": OfficialSet(photographs.svhn_crops, _BOTH, _SVHN),
-    "celeba": OfficialSet(photographs.celeba_sample, _TEST, _CELEBA, _small_square),
+    "celeba": OfficialSet(photographs.celeba, _TEST, _CELEBA, _small_square),
     "miniplaces": OfficialSet(photographs.miniplaces, _TEST, "MIT, from Places, Zhou et al. 2017"),
     "eurosat": OfficialSet(photographs.eurosat, _TEST, "Helber et al. 2019"),
     "coffee_leaves": OfficialSet(photographs.coffee_leaves, _TEST, "Esgario et al. 2020", _shrunk),
