@@ -106,7 +106,7 @@ def _annotate(app: Sphinx, page: nodes.document) -> None:
         if (project.published() / name).exists():
             _mark_as_quick(page, name)
         return
-    warns = not report.is_published(run) or report.passed_over(run)
+    warns = not report.is_published(run) or report.outdated(name)
     if warns and not any("oodlib-banner" in node.astext() for node in page.findall(nodes.raw)):
         section.insert(1, raw(report.banner(run).data))
     page += raw(foot(run))

@@ -14,17 +14,6 @@ from oodlib.experiment import claims as _claims
 from oodlib.plots import set_name
 from oodlib.results import Results, by_study
 
-#: For some studies, a table that the chapter needs and that a user's run may lack.
-_ESSENTIAL = {
-    "cures": "laplace",
-    "foundation": "shot_leads",
-    "fusion": "leads",
-    "irreducible": "floors",
-    "layers": "by_kind",
-    "screening": "set_gains",
-    "speed": "known_rows",
-}
-
 
 class Text(str):
     """A string that ``{eval}`` prints without quotes."""
@@ -35,11 +24,11 @@ class Text(str):
 def load(study: str, needs: str | None = None) -> Results:
     """Return the run that the book shows: the user's if the build has one, else the published.
 
-    The published one also stands in where the user's lacks a table that its chapter cannot do
-    without, or the one that a part of a page ``needs``.
+    The published one also stands in where the user's is outdated, or lacks the table that a part
+    of a page ``needs``.
     """
     own = _own(study)
-    if own and {needs, _ESSENTIAL.get(study)} <= {None, *own.record["tables"]}:
+    if own and not outdated(study) and needs in (None, *own.record["tables"]):
         return own
     return Results(project.published() / study)
 
@@ -49,10 +38,12 @@ def _own(study: str) -> Results | None:
     return by_study(folders).get(study)
 
 
-def passed_over(run: Results) -> bool:
-    """Say whether the user has a run of this study that the book cannot show."""
-    own = _own(study := run.record["study"])
-    return own is not None and own.folder != load(study).folder
+def outdated(study: str) -> bool:
+    """Say whether the user's run has an earlier protocol, and lacks a published table."""
+    if not ((own := _own(study)) and replaces_published(own)):
+        return False
+    old, new = own.record, Results(project.published() / study).record
+    return old["protocol"] < new["protocol"] and bool({*new["tables"]} - {*old["tables"]})
 
 
 def is_published(run: Results) -> bool:
@@ -121,10 +112,10 @@ def banner(run: Results) -> HTML:
             "are yours, except in any part that it left out. But the prose was written for the "
             "published run, and may not fit them."
         )
-    if passed_over(run):
+    if outdated(record["study"]):
         lines.append(
-            f"Your run of {record['study']} lacks the table {_ESSENTIAL[record['study']]}, which "
-            "this chapter needs, so it is not shown. Run the whole study again."
+            f"Your run of {record['study']} is from an earlier oodlib, and lacks tables that this "
+            "chapter may need, so it is not shown. Run the study again."
         )
     changed = f", with {listing(record['changed'])} changed" if record["changed"] else ""
     commit = f", commit {record['git_commit'][:7]}" if record["git_commit"] else ""

@@ -48,12 +48,14 @@ def test_the_command_gives_the_runs_parameters_again(own, profile, monkeypatch):
     assert values.items() <= (parameters.defaults("cures") | asked[0]).items()
 
 
-def test_a_run_that_its_chapter_cannot_show_is_passed_over_everywhere(own, monkeypatch):
-    monkeypatch.setenv("OODLIB_RESULTS", str((run := own()).folder))
-    assert provenance.shown("cures").folder == run.folder and not report.passed_over(run)
-    own(tables={name: rows for name, rows in run.record["tables"].items() if name != "laplace"})
+def test_an_older_run_that_lacks_a_table_is_passed_over_everywhere(own, monkeypatch):
+    monkeypatch.setenv("OODLIB_RESULTS", str((run := own(protocol=2)).folder))
+    assert provenance.shown("cures").folder == run.folder
+    fewer = {name: rows for name, rows in run.record["tables"].items() if name != "laplace"}
+    assert own(tables=fewer).folder == provenance.shown("cures").folder
+    own(tables=fewer, protocol=2)
     assert report.is_published(shown := provenance.shown("cures"))
-    assert "lacks the table laplace" in provenance.foot(shown)
+    assert "from an earlier oodlib" in provenance.foot(shown)
     assert "are yours" not in provenance.foot(shown)
 
 
