@@ -21,11 +21,6 @@ def ends(classes: int, top: int, bottom: int) -> list[int]:
     return [rank for rank in range(classes) if rank < top or rank >= classes - bottom]
 
 
-def correct_by_class(logits: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
-    """Return, for each class, the logits of the images that were rightly given that class."""
-    return [logits[rows] for rows in correct_rows(logits, labels)]
-
-
 def correct_rows(logits: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
     """Return, for each class, the row numbers of the images that were rightly given that class."""
     classes = logits.shape[1]

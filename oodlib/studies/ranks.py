@@ -183,8 +183,8 @@ def rankings_learnt(run: Run, networks: Networks) -> pd.DataFrame:
     """
     first = networks["Baseline"][0]
     trial, rows = first.trial, []
-    correct = rankings.correct_by_class(trial.train.logits, trial.train.labels)
-    matrix = rankings.probabilities(correct[0])
+    correct = rankings.correct_rows(trial.train.logits, trial.train.labels)
+    matrix = rankings.probabilities(trial.train.logits[correct[0]])
     for label in first.canonical[0]:
         name = trial.data.train.classes[label]
         rows += [(trial.id, name, rank, float(matrix[label, rank])) for rank in first.ranks]

@@ -111,10 +111,11 @@ class Pool:
     def enter(self, board: Scoreboard, name: str, scores: np.ndarray) -> dict[str, Any]:
         """Enter the mixture's scores. Return a row with the shares ``caught`` and ``false``."""
         start, count, flagged = len(self.calibration), len(self.inliers), self.flags(scores)
-        sees = {"fusion": "id", "kernel_ridge": "id", "best_in_hindsight": "target"}.get(name)
+        sees = "id" if name in self.supply.scores else "pool"
+        sees = "target" if name == "best_in_hindsight" else sees
         inliers, outliers = np.split(scores[start:], [count])
         ids = self.supply.rows.ids[self.mixture[start:]]
-        board.add(inliers, outliers, ids, detector=name, sees=sees or "pool", **self.labels)
+        board.add(inliers, outliers, ids, detector=name, sees=sees, **self.labels)
         caught, false = flagged[count:].mean(), flagged[:count].sum() / max(1, flagged.sum())
         return self.labels | {"detector": name, "caught": caught, "false": false}
 
@@ -217,10 +218,11 @@ def summarise_domains(run: Run, board: Scoreboard, flags: pd.DataFrame) -> pd.Da
     """Average each method's pools in each domain, and return the means over the domains."""
     if flags.empty:
         return None
-    keys, counts = ["network", "id", "share", "detector"], ["inliers", "outliers"]
-    means = flags.groupby(keys)[[*counts, "caught", "false"]].mean()
-    table = board.summary(keys[:-1]).join(means, on=keys).rename(columns={"id": "domain"})
-    keys[1] = "domain"
+    flags = flags.rename(columns={"id": "domain"})
+    keys = ["network", "domain", "share", "detector"]
+    means = flags.groupby(keys)[["inliers", "outliers", "caught", "false"]].mean()
+    table = board.summary(["network", "id", "share"]).rename(columns={"id": "domain"})
+    table = table.join(means, on=keys)
     run.table("domains", table.round(4), keys, {"auroc": ("low", "high")})
     matches = [("screening", "fusion"), ("screening", "kernel_ridge")]
     run.table("domain_gains", board.over("network", "id").compare(matches, ["share"]))

@@ -73,4 +73,4 @@ def test_ends_lists_each_rank_once():
 @pytest.mark.parametrize(("label", "message"), [(2, "from 0 to 1"), (1, "No image")])
 def test_labels_that_do_not_fit_the_logits_are_refused(label, message):
     with pytest.raises(ValueError, match=message):
-        rankings.correct_by_class(torch.tensor([[1.0, 0]]), torch.tensor([label]))
+        rankings.correct_rows(torch.tensor([[1.0, 0]]), torch.tensor([label]))

@@ -275,6 +275,13 @@ def test_irreducible_leaves_the_claims_that_need_training_untested(net):
     assert list(results["models"].model) == ["my_net:Net", "untrained_vit"]
 
 
+@pytest.mark.slow
+def test_layers_studies_a_model_alone(net):
+    others = {"published_networks": {"resnet20_cifar10": "digits"}, "backbones": []}
+    results = run_lab("layers", pairs={"digits": ["letters", "photos"]}, **others)
+    assert list(results["models"].backbone) == [results.record["model"]["name"]] == ["my_net:Net"]
+
+
 def test_a_timm_name_gives_the_backbones_trial():
     [ours] = Setup(image_size=8, backbone="untrained_vit").trials({"digits": []})
     [theirs] = Setup(image_size=8, backbone="unused", model="untrained_vit").trials({"digits": []})
