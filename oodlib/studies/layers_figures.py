@@ -78,9 +78,13 @@ def evidence_by_depth(depth: pd.DataFrame) -> None:
 
 
 def gains_by_network(gains: pd.DataFrame) -> None:
-    """Draw each network's gain over the final energy, with a mark for each way of pooling."""
+    """Draw each network's gain over the final energy, with a mark for each way of joining."""
     names = list(map(_name, gains.backbone, gains.id))
-    _gains(gains.assign(network=names), "network", "a")
+    looks = {
+        "all_blocks": {"label": "Every layer, as they do"},
+        "pooled": {"label": "Our variant: the last few"},
+    }
+    _gains(gains.assign(network=names), "network", "a", looks)
 
 
 def by_kind(gains: pd.DataFrame) -> None:
@@ -92,5 +96,5 @@ def _gains(table: pd.DataFrame, rows: str, series: str, looks: Any = None) -> No
     figure, ax = plt.subplots(figsize=(4.4, 1.2 + 0.36 * table[rows].nunique()))
     table = table.drop(columns=["seed_min", "seed_max"])
     intervals(table, rows, series, "difference", ax, looks).set_xlabel("")
-    figure.supxlabel("AUROC points gained over the final energy", size=10)
+    figure.supxlabel("Points gained over the last layer alone", size=10)
     one_legend(figure, 2)
