@@ -201,19 +201,19 @@ drawn |= {"settings": settings, "summary": summary, "predictions": predictions}
 # %% [markdown]
 # **Far away.** This is the toy of part one. Its knob is the radius of the ring.
 
-# %% mystnb={"image": {"alt": "Three classes inside a ring of OOD points, AUROC against the ring's radius, and seven score fields. Those of the logit detectors accept most of the ring."}}
+# %% mystnb={"image": {"alt": "Three classes inside a ring of OOD points, AUROC against the ring's radius, and two detectors' scores over the plane. MSP accepts most of the ring."}}
 figures.setting(drawn, "far")
-figures.score_fields(drawn, "far")
+figures.duel(drawn, "far")
 
 # %% [markdown]
-# Along the knob, the two detectors' lines cross, and the circles of theory follow the one that falls. In
-# the fields, dark means "looks ID", and only the palest area is flagged. Each title gives the AUROC.
+# Along the knob, the two detectors' lines cross, and the circles of theory follow the one that falls.
+# Below, a detector does well if the crosses lie on darker ground than the classes do.
 #
 # **Between the classes.** Now the OOD points sit where two classes overlap, near both centres.
 
-# %% mystnb={"image": {"alt": "An OOD cluster between two classes, AUROC against the cluster's height, and seven score fields. Those of the distance detectors accept it."}}
+# %% mystnb={"image": {"alt": "An OOD cluster between two classes, AUROC against the cluster's height, and two detectors' scores over the plane. Mahalanobis accepts the cluster."}}
 figures.setting(drawn, "between")
-figures.score_fields(drawn, "between")
+figures.duel(drawn, "between")
 
 # %% [markdown]
 # The families have swapped places. With two classes, MSP, ODIN and energy rank points alike.
@@ -221,18 +221,18 @@ figures.score_fields(drawn, "between")
 # **An ignored direction.** The classes differ only in $x$, so the head has no use for $y$. We move
 # the OOD points by a fixed distance, and turn the direction of the move from $x$ to $y$.
 
-# %% mystnb={"image": {"alt": "Two classes with an OOD copy above each, AUROC against the angle of the shift, and seven score fields. Those of the logit detectors are stripes."}}
+# %% mystnb={"image": {"alt": "Two classes with an OOD copy above each, AUROC against the angle of the shift, and two detectors' scores over the plane. MSP's are stripes."}}
 figures.setting(drawn, "ignored")
-figures.score_fields(drawn, "ignored")
+figures.duel(drawn, "ignored")
 
 # %% [markdown]
-# The logit fields are stripes: moving along one changes nothing.
+# MSP's scores are stripes: moving along one changes nothing.
 #
 # **Too few points.** Here the OOD data stay put, and the training set shrinks.
 
-# %% mystnb={"image": {"alt": "Three training points among scattered OOD points, AUROC against training size, and seven score fields. That of Mahalanobis is made of stripes."}}
+# %% mystnb={"image": {"alt": "Three training points among scattered OOD points, AUROC against training size, and two detectors' scores over the plane. Those of Mahalanobis are stripes."}}
 figures.setting(drawn, "few")
-figures.score_fields(drawn, "few")
+figures.duel(drawn, "few")
 
 # %% [markdown]
 # Now Mahalanobis has the stripes. Three points in two classes vary in only one direction, and it

@@ -93,29 +93,3 @@ def cloud_maps(tables: Tables) -> None:
     axes[0].set_ylabel("Cloud's y")
     bar = figure.colorbar(shades, ax=axes, ticks=[0, 50, 100], label="AUROC (%)", shrink=0.85)
     bar.ax.set_ylim(0, 100)
-
-
-def score_fields(tables: Tables, toy: str) -> None:
-    """Draw each detector's score over the plane, as the share of ID points that score lower."""
-    fields, points = _rows(tables, "fields", toy), _rows(tables, "points", toy)
-    about, summary = _rows(tables, "settings", toy).iloc[0], _rows(tables, "summary", toy)
-    aurocs = summary[summary.knob == about.hard].set_index("detector").auroc
-    unknown, limits = points[points.label < 0][:60], (-about.reach, about.reach)
-    figure, axes = plt.subplots(2, 4, figsize=(7.4, 4.2), layout="none")
-    figure.subplots_adjust(0.09, 0.11, 0.99, 0.95, wspace=0.08, hspace=0.15)
-    ticks = np.array([-1, 0, 1]) * round(2 * about.reach / 3)
-    panels, spare = np.delete(axes, 3), axes[0, 3]
-    for ax, (name, auroc) in zip(panels, aurocs.items(), strict=True):
-        field = fields.pivot(index="y", columns="x", values=name)
-        grid = field.columns, field.index, field.to_numpy()
-        shades = ax.contourf(*grid, levels=[0, 20, 40, 60, 80, 95, 100], cmap="Blues_r", vmin=-40)
-        ax.contour(*grid, levels=[95], colors=BLACK, linewidths=0.6)
-        ax.scatter(unknown.x, unknown.y, 7, OOD, marker="x", lw=0.6)
-        ax.set(xlim=limits, ylim=limits, aspect="equal")
-        ax.set(xticks=ticks if ax in axes[1] else [], yticks=ticks if ax in axes[:, 0] else [])
-        ax.set_title(f"{title(str(name))}: {100 * auroc:.1f}", size=9)
-    spare.set_axis_off()
-    bar = figure.colorbar(shades, spare.inset_axes((0.1, 0, 0.1, 1)), spacing="proportional")
-    bar.set_label("ID points with\na lower score (%)")
-    figure.supxlabel("Feature x", size=9.5)
-    figure.supylabel("Feature y", size=9.5)
