@@ -26,7 +26,7 @@ from oodlib.experiment import Run, Trial
 from oodlib.experiment.backbones import CALIBRATION_SHARE
 from oodlib.experiment.protocol import limit_training
 from oodlib.guarding import DEFAULT_DETECTOR
-from oodlib.guarding.fitting import Head, divide, fit_and_calibrate, hold_out, with_head
+from oodlib.guarding.fitting import Head, Plan, divide, fit_and_calibrate, hold_out, with_head
 from oodlib.guarding.image_adapter import uncrop
 from oodlib.guarding.pages import Pages
 from oodlib.statistics import student_margin
@@ -155,11 +155,12 @@ def try_guard(
     Of ``test``, only the folder's classes are used.
     """
     classes, numbers = folder.labels.unique(return_inverse=True)
-    folder, detector = folder.with_rows(folder.rows() | {"labels": numbers}), detectors.create(name)
+    folder = folder.with_rows(folder.rows() | {"labels": numbers})
+    plan = Plan(detectors.create(name), rate, None)
     try:
         with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
-            train, held, _ = divide(folder, detector, rate, None, list(map(str, classes.tolist())))
-            fitted, held_out = fit_and_calibrate(detector, train, held, rate, None)
+            train, held, _ = divide(folder, plan, list(map(str, classes.tolist())))
+            fitted, held_out = fit_and_calibrate(plan, train, held)
         parts = [test[torch.isin(test.labels, classes)], *oods.values()]
         known, *unknown = (fitted.score(with_head(p, held.weight, held.bias)) for p in parts)
     except ValueError:
