@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from oodlib.results import Results
+from oodlib.statistics import outcome
 
 #: The rules behind a run's intervals and verdicts. Under 1, intervals leave out the seeds, and a
 #: verdict has no source, published size or conditions. Under 2, a precise null is inconclusive.
@@ -47,6 +48,8 @@ def judged(
         verdict = "illustrated"
     elif found["outcome"] == "win" and size is not None and found["difference"] < size / 2:
         verdict = "weaker"
+    elif found["outcome"] == "tie" and size is not None and found["high"] < size / 2:
+        verdict = "not reproduced"
     else:
         verdict = VERDICTS[found["outcome"]]
     return {
@@ -63,12 +66,16 @@ def judged(
     }
 
 
-def least_defeat(duels: pd.DataFrame) -> Any:
+def least_defeat(duels: pd.DataFrame, stretch: float = 1.0) -> Any:
     """Judge "each detector loses somewhere" by the largest defeat of the one that loses least.
 
     ``duels`` comes from ``Scoreboard.compare``. The ``outcome`` of the row that is returned is a
     win if every detector is beaten somewhere, and a loss if one beats all the others always.
+    ``stretch`` first widens each interval, since a detector has many chances to lose by luck.
     """
+    ends = duels[["low", "high"]].sub(duels.difference, axis=0) * stretch
+    ends = ends.add(duels.difference, axis=0)
+    duels = duels.assign(**ends, outcome=ends.apply(outcome, axis=1))
     duels = duels.assign(won=duels.outcome == "win")
     defeat = duels.sort_values(["won", "difference"]).groupby("b").tail(1).iloc[0].copy()
     one_wins_all = duels.groupby("a").won.all().any()

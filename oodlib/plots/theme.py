@@ -26,6 +26,7 @@ LOOKS = {name: (text, _COLOURS[colour], marker) for name, text, colour, marker i
 NETWORK_NAMES = {
     "all": "All networks",
     "small": "Small network",
+    "wide": "Wide network",
     "densenet_cifar10": "DenseNet, CIFAR-10",
     "densenet_cifar100": "DenseNet, CIFAR-100",
     **{f"resnet{depth}_cifar10": f"ResNet-{depth}, CIFAR-10" for depth in (20, 32, 44, 56)},

@@ -126,9 +126,7 @@ def flips(board: Scoreboard) -> pd.DataFrame:
     for _, duels in board.compare(by=["network", "id", "ood"]).groupby("network", sort=False):
         chances, normal = len(duels) / duels.b.nunique(), NormalDist()
         stretch = normal.inv_cdf(1 - 0.025 / chances) / normal.inv_cdf(0.975)
-        ends = duels[["low", "high"]].sub(duels.difference, axis=0) * stretch
-        ends = ends.add(duels.difference, axis=0)
-        rows.append(least_defeat(duels.assign(**ends, outcome=ends.apply(outcome, axis=1))))
+        rows.append(least_defeat(duels, stretch))
     return pd.DataFrame(rows).drop(columns=["seed_min", "seed_max"])
 
 

@@ -1,6 +1,7 @@
 """Train a model once: its weights are stored under a key made of everything that decides them."""
 
 import copy
+import glob
 import inspect
 import time
 import uuid
@@ -55,7 +56,7 @@ def train_all(
 ) -> list[Any]:
     """Return each job's trained model, in evaluation mode. On a cluster, they train side by side.
 
-    A checkpoint in the folder ``published`` or in the cache is used when its key matches, unless
+    A checkpoint under the folder ``published`` or in the cache is used if its key matches, unless
     ``retrain`` is set. The key leaves out the processor, so that a checkpoint serves everyone.
     A job that runs code of your own, such as a loss or a network, is trained every time.
     """
@@ -65,8 +66,8 @@ def train_all(
         model, key = _begin(job)
         label = f"{Path(job.data.name).name}-seed{job.seed}"
         path = _place(f"{label}-{key or 'once-' + uuid.uuid4().hex}.safetensors")
-        if published and not retrain and (published / path.name).exists():
-            path = published / path.name
+        if published and not retrain and (copies := find(published, path.name)):
+            path = copies[0]
         elif retrain or not cache.lookup(path):
             tasks[path.stem] = partial(_train_once, replace(job, start=model), path.name, retrain)
         wanted.append((model, path, key))
@@ -96,6 +97,11 @@ def train(
 def checkpoint(model: nn.Module) -> Path | None:
     """Return the file that a trained model was loaded from, if any."""
     return vars(model).get("_checkpoint")
+
+
+def find(folder: Path, name: str) -> list[Path]:
+    """Return the checkpoints of this name, in a folder and in those below it."""
+    return sorted(folder.rglob(glob.escape(name)))
 
 
 def _begin(job: Job) -> tuple[nn.Module, str | None]:

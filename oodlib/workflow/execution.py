@@ -18,6 +18,7 @@ from oodlib._utils import project, score_file, writing
 from oodlib._utils.names import check_name
 from oodlib.experiment.validation import check_values
 from oodlib.results import Results
+from oodlib.training.checkpoints import find
 from oodlib.workflow import parameters
 from oodlib.workflow.kernels import LocalKernel
 
@@ -208,7 +209,7 @@ def _new_checkpoints(made: Results, models: Path) -> dict[str, bytes]:
     return {
         name: data
         for name, data in kept.items()
-        if not ((models / name).is_file() and (models / name).read_bytes() == data)
+        if data not in map(Path.read_bytes, find(models, name))
     }
 
 
