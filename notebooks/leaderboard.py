@@ -36,13 +36,13 @@ plots.use_theme()
 # ## Part one: a small leaderboard by hand
 #
 # The input is a table of AUROCs, where 50% is guessing and 100% is perfect. We take it from the
-# published fusion run: its first network, and four of its single [detectors](../book/manual/detectors.md).
+# published fusion run: its DenseNet for CIFAR-10, and four of its single [detectors](../book/manual/detectors.md).
 # *MSP* and *energy* suspect an image with unsure logits, and *Mahalanobis* and *KNN* one whose
 # features lie far from the training images'.
 
 # %% mystnb={"image": {"alt": "Heat map of AUROC with a row for each pair and a column for each of four detectors."}}
 summary = study.published_run("fusion")["summary"]
-summary = summary[summary.network == summary.network[0]]
+summary = summary[summary.network == "densenet_cifar10"]
 summary = summary[summary.detector.isin(["msp", "energy", "mahalanobis", "knn"])]
 plots.heat_map(summary)
 
@@ -90,7 +90,7 @@ pd.DataFrame({"mean regret": regret.mean(), "worst regret": regret.max()})
 
 # %%
 other = study.published_run("pairs")["metrics"]
-other = other[other.network == summary.network.iloc[0]]
+other = other[other.network == "densenet_cifar10"]
 joined = other.merge(grid.max(axis=1).reset_index(name="best"), on=["id", "ood"])
 pd.Series({"before the join": len(other), "after it": len(joined)}, name="rows").to_frame()
 

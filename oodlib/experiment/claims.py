@@ -7,7 +7,6 @@ from typing import Any
 import pandas as pd
 
 from oodlib.results import Results
-from oodlib.statistics import outcome
 
 #: The rules behind a run's intervals and verdicts. Under 1, intervals leave out the seeds, and a
 #: verdict has no source, published size or conditions. Under 2, a precise null is inconclusive.
@@ -71,14 +70,13 @@ def least_defeat(duels: pd.DataFrame, stretch: float = 1.0) -> Any:
 
     ``duels`` comes from ``Scoreboard.compare``. The ``outcome`` of the row that is returned is a
     win if every detector is beaten somewhere, and a loss if one beats all the others always.
-    ``stretch`` first widens each interval, since a detector has many chances to lose by luck.
+    ``stretch`` widens a defeat's interval, since a detector has many chances to lose by luck.
     """
+    one_wins_all = duels.groupby("a").low.min().max() > 0
     ends = duels[["low", "high"]].sub(duels.difference, axis=0) * stretch
     ends = ends.add(duels.difference, axis=0)
-    duels = duels.assign(**ends, outcome=ends.apply(outcome, axis=1))
-    duels = duels.assign(won=duels.outcome == "win")
+    duels = duels.assign(**ends, won=ends.low > 0)
     defeat = duels.sort_values(["won", "difference"]).groupby("b").tail(1).iloc[0].copy()
-    one_wins_all = duels.groupby("a").won.all().any()
     defeat["outcome"] = "win" if defeat.won else "loss" if one_wins_all else "tie"
     return defeat
 

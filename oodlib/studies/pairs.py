@@ -1,9 +1,8 @@
 """The ``pairs`` study of Tajwar et al. (2021): its classifiers, POD, side analyses and claims."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import combinations, product
 from typing import Any
 
@@ -32,13 +31,23 @@ from oodlib.training.pod import PairLoss, PairNetwork
 
 #: Each trial, with its labels ``network`` and ``data``.
 Classifiers = Mapping[Trial, Mapping[str, Any]]
+Conditions = Mapping[str, Any]
 
 _PAIR = ["network", "id", "ood"]
 _DEFAULT = ["msp", "odin_no_noise", "mahalanobis"]
 _TUNED = {"odin_no_noise": "odin_tuned", "mahalanobis": "mahalanobis_tuned"}
 _NAMES = {"msp": "MSP", "odin_no_noise": "ODIN", "mahalanobis": "Mahalanobis", "pod": "POD"}
-_AMOUNTS = {"full": "full", "low": "little"}
+_SOURCE = "tajwar2021"
+_SHARE = "Pairs on which it is ahead, in %, less 50"
+#: What a claim calls each amount of data, and the networks that its count is over.
+_COUNTED = {
+    "full": ("full", "Each published network, and each seed of ours, counts as one network."),
+    "low": ("little", "Only our own network is trained on little data."),
+}
 _SKIPPED = "With a model, the low-data classifiers and POD's fine-tuning are skipped: they train."
+_HOW_TUNED = (
+    " We try fewer settings, not on test images, and a nudged detector scores fewer images."
+)
 _DIFFERS = "The paper trains a ResNet-34 on whole sets. Ours are subsets, and three are stand-ins."
 
 
@@ -248,69 +257,23 @@ def clearest_defeats(board: Scoreboard, groups: Sequence[Sequence[str]]) -> pd.D
         duels = [board.only(network=own, detector=group).compare() for group in groups]
         rows[name] = min((least_defeat(one, stretch=2) for one in duels), key=_clarity)
     table = pd.DataFrame(rows.values(), pd.Index(rows, name="architecture")).reset_index()
-    return table.drop(columns=["seed_min", "seed_max", "won"])
+    return table.drop(columns="won")
 
 
 def record_claims(run: Run, board: Scoreboard, models: pd.DataFrame, counts: pd.DataFrame) -> None:
     """Give a verdict on each of the paper's claims, and on each uneven count of its draft table."""
-    given, setup = run.parameters, published("tajwar_setup")
-    conditions = {
-        "there are several pairs": sum(map(len, given["pairs"].values())) > 1,
-        "every classifier is right on 95% of its training images": models.train_accuracy.min()
-        > 0.95,
-    }
-    claim = partial(run.claim, source="tajwar2021", conditions=conditions)
-    _claim_inconsistency(run, claim, board.only(data="full"))
-
-    draft = f"of {setup['pairs']} pairs, in a draft table of Tajwar et al."
-    found, theirs = counts.set_index(["data", "a", "b"]), pd.DataFrame(published("tajwar_counts"))
-    share = "Pairs on which it is ahead, in %, less 50"
-    units = " Each seed of ours counts as a network. The draft may have tuned its detectors"
-    for data, row in product(["full", "low"], theirs.to_dict("records")):
-        a, b, count = row["a"], row["b"], row[data]
-        if count < setup["pairs"] / 2:
-            a, b, count = b, a, setup["pairs"] - count
-        if count <= setup["pairs"] / 2 + 1:  # about even, so the draft claims no lead
-            continue
-        tuned = _ahead(found, data, _TUNED.get(a, a), _TUNED.get(b, b))
-        also = f": ours then give {tuned['ahead']:.1f} pairs." if tuned else "."
-        claim(
-            f"With {_AMOUNTS[data]} data, {_NAMES[a]} is usually ahead of {_NAMES[b]}.",
-            f"Ahead on {count} {draft}",
-            share,
-            _ahead(found, data, a, b) or _SKIPPED,
-            _DIFFERS + (units + also if {a, b} & {*_TUNED} else ""),
-            size=count / setup["pairs"] - 0.5,
-        )
-
-    trained = not given["model"]
-    before, after = theirs.set_index(["a", "b"]).loc["mahalanobis", "odin_no_noise"]
-    shrinking_lead = {
-        "data == 'full' and detector == 'mahalanobis'": 1,
-        "data == 'full' and detector == 'odin_no_noise'": -1,
-        "data == 'low' and detector == 'mahalanobis'": -1,
-        "data == 'low' and detector == 'odin_no_noise'": 1,
-    }
-    claim(
-        "With little data, Mahalanobis loses ground to ODIN.",
-        f"From {before} down to {after} {draft}",
-        "Its mean lead in AUROC with full data, less that with little",
-        board.only(network=given["network"]).contrast(shrinking_lead) if trained else _SKIPPED,
-        _DIFFERS + " Its share of the images is not known.",
-        margin=MARGIN,
-    )
-    long_enough = given["pod_steps"] >= setup["pod_steps"]
-    claim(
-        "With little data, fine-tuned POD is usually ahead of Mahalanobis.",
-        "No figure. Tajwar et al. propose POD to improve on Mahalanobis with little data.",
-        share,
-        _ahead(found, "low", "pod_fine_tuned", "mahalanobis") or _SKIPPED,
-        _DIFFERS + " Our fine-tuning uses every pair of images in a batch.",
-        conditions=conditions | {f"POD has the authors' {setup['pod_steps']:,} steps": long_enough},
-    )
+    several = {"there are several pairs": sum(map(len, run.parameters["pairs"].values())) > 1}
+    fitted = "every classifier is right on 95% of its training images"
+    full = several | {fitted: models.train_accuracy[models.data == "full"].min() > 0.95}
+    low = several | {fitted: models.train_accuracy.min() > 0.95}
+    counts = counts.set_index(["data", "a", "b"])
+    _claim_inconsistency(run, board.only(data="full"), full)
+    _claim_counts(run, counts, "full", full)
+    _claim_counts(run, counts, "low", low)
+    _claim_little_data(run, board, counts, low)
 
 
-def _claim_inconsistency(run: Run, claim: Callable[..., None], board: Scoreboard) -> None:
+def _claim_inconsistency(run: Run, board: Scoreboard, conditions: Conditions) -> None:
     """The main claim in three readings. Each rests on the architecture that shows it best."""
     none_best = "None of MSP, ODIN and Mahalanobis is best on all pairs"
     readings: dict[str, tuple[str, Sequence[Sequence[str]]]] = {
@@ -326,16 +289,84 @@ def _claim_inconsistency(run: Run, claim: Callable[..., None], board: Scoreboard
         tables.append(clearest_defeats(board, groups).assign(reading=reading))
         case = max((row for _, row in tables[-1].iterrows()), key=_clarity)
         pair = f"{plots.set_name(case.id)} vs {plots.set_name(case.ood)}"
-        claim(
+        run.claim(
             words,
             f"The main claim of Tajwar et al., on {published('tajwar_setup')['pairs']} pairs.",
             f"The weakest link: AUROC of {plots.title(case.a)} less that of "
             f"{plots.title(case.b)}, on {pair} ({case.architecture})",
             case,
-            _DIFFERS + " We take the clearest architecture, and so double the interval.",
+            f"{_DIFFERS} We take the clearest architecture, and so double the interval."
+            + (_HOW_TUNED if reading == "tuned" else ""),
+            source=_SOURCE,
+            conditions=conditions,
         )
     keys = ["reading", "architecture"]
     run.table("defeats", pd.concat(tables), keys, {"difference": ("low", "high")})
+
+
+def _claim_counts(run: Run, counts: pd.DataFrame, data: str, conditions: Conditions) -> None:
+    """Each count is judged at default settings, and its caveat gives that of tuned detectors."""
+    pairs = published("tajwar_setup")["pairs"]
+    amount, networks = _COUNTED[data]
+    for row in published("tajwar_counts"):
+        a, b, count = row["a"], row["b"], row[data]
+        if count < pairs / 2:
+            a, b, count = b, a, pairs - count
+        if count <= pairs / 2 + 1:  # about even, so the draft claims no lead
+            continue
+        caveat = f"{_DIFFERS} {networks}"
+        tuned = _ahead(counts, data, _TUNED.get(a, a), _TUNED.get(b, b))
+        if tuned and {a, b} & {*_TUNED}:
+            caveat += f" The draft may have tuned them, which gives us {tuned['ahead']:.1f} pairs."
+        run.claim(
+            f"With {amount} data, {_NAMES[a]} is usually ahead of {_NAMES[b]}.",
+            f"Ahead on {count} of {pairs} pairs, in a draft table of Tajwar et al.",
+            _SHARE,
+            _ahead(counts, data, a, b) or _SKIPPED,
+            caveat,
+            source=_SOURCE,
+            size=count / pairs - 0.5,
+            conditions=conditions,
+        )
+
+
+def _claim_little_data(
+    run: Run, board: Scoreboard, counts: pd.DataFrame, conditions: Conditions
+) -> None:
+    """The paper's reason for POD, and its remedy."""
+    given, setup = run.parameters, published("tajwar_setup")
+    theirs = pd.DataFrame(published("tajwar_counts")).set_index(["a", "b"])
+    before, after = theirs.loc["mahalanobis", "odin_no_noise"]
+    shrinking_lead = {
+        "data == 'full' and detector == 'mahalanobis'": 1,
+        "data == 'full' and detector == 'odin_no_noise'": -1,
+        "data == 'low' and detector == 'mahalanobis'": -1,
+        "data == 'low' and detector == 'odin_no_noise'": 1,
+    }
+    ours = board.only(network=given["network"])
+    run.claim(
+        "With little data, Mahalanobis loses ground to ODIN.",
+        f"From {before} to {after} of {setup['pairs']} pairs, in a draft table of Tajwar et al.",
+        "Its mean lead in AUROC with full data, less that with little",
+        _SKIPPED if given["model"] else ours.contrast(shrinking_lead),
+        _DIFFERS + " So our full data are fewer too. The paper's share of the images is not known.",
+        source=_SOURCE,
+        conditions=conditions,
+        margin=MARGIN,
+    )
+    long_enough = given["pod_steps"] >= setup["pod_steps"]
+    run.claim(
+        "With little data, fine-tuned POD is usually ahead of Mahalanobis.",
+        "No figure. Tajwar et al. propose POD to improve on Mahalanobis with little data.",
+        _SHARE,
+        _ahead(counts, "low", "pod_fine_tuned", "mahalanobis") or _SKIPPED,
+        _DIFFERS + " Our fine-tuning uses every pair of images in a batch.",
+        source=_SOURCE,
+        conditions={
+            **conditions,
+            f"POD has the authors' {setup['pod_steps']:,} steps": long_enough,
+        },
+    )
 
 
 def _ahead(counts: pd.DataFrame, data: str, a: str, b: str) -> dict[str, Any]:

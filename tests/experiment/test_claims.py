@@ -32,6 +32,7 @@ def finished(run):
         (found(0.014), {"size": 0.028}, "reproduced"),
         (found(-0.02, "loss"), {"size": 0.028}, "not reproduced"),
         (found(0.02, "tie"), {"size": 0.028}, "inconclusive"),
+        (found(0.0, "tie"), {"size": 0.028}, "not reproduced"),
         (found(0.02), {"conditions": {"a": np.True_, "b": True}}, "reproduced"),
         (found(0.02), {"conditions": {"a": True, "b": np.False_}}, "not tested"),
         (found(-0.02, "loss"), {"conditions": {"a": False}}, "not tested"),

@@ -11,8 +11,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from oodlib import extract, models, training
 from oodlib._utils import cache, hardware, project
 from oodlib.experiment import Setup
-from oodlib.training.pod import PairLoss, PairNetwork
 from oodlib.training import Batch, Recipe, checkpoints, loop
+from oodlib.training.pod import PairLoss, PairNetwork
 
 RECIPE = Recipe(epochs=3, batch_size=32, learning_rate=0.05)
 
