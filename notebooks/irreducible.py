@@ -317,7 +317,7 @@ parts = {
     "Irrelevant": auroc.oracle_pca - auroc.mahalanobis,
     "The rest": auroc.tuned_oracle - auroc.oracle_pca,
 }
-whole = irreducible_figures.errors(board.only(detector="mahalanobis").summary(BY))
+whole = irreducible_figures.as_errors(board.only(detector="mahalanobis").summary(BY))
 table = whole[BY].join(pd.DataFrame(parts), on=BY).join(whole[["error", "low", "high"]])
 run.table("decomposition", table, keys=BY, intervals={"error": ("low", "high")})
 irreducible_figures.error_parts(table, list(parts))

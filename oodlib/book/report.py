@@ -28,7 +28,7 @@ def load(study: str, needs: str | None = None) -> Results:
     of a page ``needs``.
     """
     own = _own(study)
-    if own and not outdated(study) and needs in (None, *own.record["tables"]):
+    if own and not _lags(own) and needs in (None, *own.record["tables"]):
         return own
     return Results(project.published() / study)
 
@@ -40,9 +40,13 @@ def _own(study: str) -> Results | None:
 
 def outdated(study: str) -> bool:
     """Say whether the user's run has an earlier protocol, and lacks a published table."""
-    if not ((own := _own(study)) and replaces_published(own)):
+    return bool((own := _own(study)) and _lags(own))
+
+
+def _lags(own: Results) -> bool:
+    if not replaces_published(own):
         return False
-    old, new = own.record, Results(project.published() / study).record
+    old, new = own.record, Results(project.published() / own.record["study"]).record
     return old["protocol"] < new["protocol"] and bool({*new["tables"]} - {*old["tables"]})
 
 

@@ -9,7 +9,6 @@ import torch
 
 from oodlib import calibration, detectors, metrics, statistics
 from oodlib.activations import Activations
-from oodlib.detectors import Detector
 from oodlib.detectors.kernel import KernelRidge
 from oodlib.guarding import fitting
 from oodlib.guarding.album import LEAD
@@ -38,9 +37,7 @@ def heights(scores: Any, known: torch.Tensor) -> Any:
     return (scores - median) / (high - low)
 
 
-def estimate(
-    known: Activations, detector: Detector, rate: float, confidence: float | None, height: float
-) -> dict[int, float]:
+def estimate(known: Activations, plan: fitting.Plan, height: float) -> dict[int, float]:
     """Return the share of each class that a guard fitted on the other classes would flag.
 
     Strays and wrong labels are left out, as among fewer inputs they would do more harm than they
@@ -52,13 +49,12 @@ def estimate(
     known = fitting.with_head(known[known.ids.argsort()[:MOST_KNOWN]], None, None)
     audited = KernelRidge().fit(known)
     known = known[~audited.strays_ & (audited.leads_ <= LEAD)]
-    caught = {}
+    plan, caught = replace(plan, detector=detectors.create(plan.detector)), {}
     for label in dict.fromkeys(known.labels.tolist()):  # in the order of digests, so at random
         rest, new = known[known.labels != label], known[known.labels == label]
         if len(new) < LEAST_NEW:
             continue
         classes, numbers = rest.labels.unique(return_inverse=True)
-        plan = fitting.Plan(detectors.create(detector), rate, confidence)
         try:
             with warnings.catch_warnings(action="ignore", category=detectors.DegenerateFitWarning):
                 rest = replace(rest, labels=numbers, classes=None)
@@ -70,7 +66,7 @@ def estimate(
             theirs = fitted.score(fitting.with_head(new, held.weight, held.bias))
         except Exception:  # a user's detector may fail in any way when a class is missing
             continue
-        flagged = theirs > calibration.threshold(scores, rate, confidence)
+        flagged = theirs > calibration.threshold(scores, plan.rate, plan.confidence)
         caught[label] = float((flagged & (heights(theirs, scores) > height)).double().mean())
         if len(caught) == MOST_CLASSES:
             break

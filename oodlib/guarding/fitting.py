@@ -52,7 +52,7 @@ def fit_and_calibrate(
             f"{len(first)} of the {len(held)} are. A copy says nothing new: give more images."
         )
     held, fitted = held[first], copy.deepcopy(detector)
-    if (both := neighbours(detector, train, held, plan.confidence)) is None:
+    if (both := neighbours(plan, train, held)) is None:
         return fitted.fit(*hold_out(detector, train)), fitted.score(held)
     if isinstance(fitted, KernelRidge):
         return fitted.fit(replace(both, ids=None)), fitted.held_out_[-len(held) :]
@@ -68,12 +68,10 @@ def fit_and_calibrate(
     return fitted, scores[-len(held) :]
 
 
-def neighbours(
-    detector: Detector, train: Activations, held: Activations, confidence: float | None
-) -> Activations | None:
+def neighbours(plan: Plan, train: Activations, held: Activations) -> Activations | None:
     """Return both parts as one, if the calibration images fit too and are each left out in turn."""
     # Where the training images are the more, the split stands: it may keep near copies together.
-    if not _leaves_out(detector, confidence) or len(train) >= len(held):
+    if not _leaves_out(plan) or len(train) >= len(held):
         return None
     parts = train if train.labels is None else train[train.labels >= 0], held
     bare = [Activations(features=part.features, blocks=part.blocks, ids=part.ids) for part in parts]
@@ -170,7 +168,7 @@ def with_head(
 def calibration_count(images: int, plan: Plan) -> int:
     """Return how many of a folder's images set the threshold: all, if each can be left out."""
     least = calibration.least_held_out(plan.rate, plan.confidence)
-    everything = _leaves_out(plan.detector, plan.confidence)
+    everything = _leaves_out(plan)
     fitting = 0 if everything else least_training_images(plan.detector)
     check_count(images)
     if images < least + fitting:
@@ -183,6 +181,6 @@ def calibration_count(images: int, plan: Plan) -> int:
     return min(max(round(share * images), least), images - fitting)
 
 
-def _leaves_out(detector: Detector, confidence: float | None) -> bool:
+def _leaves_out(plan: Plan) -> bool:
     """Whether the same inputs can fit it and set its threshold. A subclass may score otherwise."""
-    return type(detector) in (KernelRidge, NearestNeighbour) and confidence is None
+    return type(plan.detector) in (KernelRidge, NearestNeighbour) and plan.confidence is None

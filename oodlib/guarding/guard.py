@@ -272,8 +272,8 @@ class Guard:
         if text and self.classes:
             rows = replace(rows, text_encoder=replace(text, classes=self.classes))
         height = evaluation.heights(self.threshold, self.known.scores)
-        promise = self.false_alarm_rate, self.confidence
-        caught = evaluation.estimate(rows, self.detector, *promise, height)
+        plan = fitting.Plan(self.detector, self.false_alarm_rate, self.confidence)
+        caught = evaluation.estimate(rows, plan, height)
         names = {number: self.classes[number] if self.classes else number for number in caught}
         return pd.Series(caught, dtype=float, name="caught").sort_index().rename(names)
 

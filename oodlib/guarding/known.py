@@ -37,19 +37,14 @@ class Known:
 
     @classmethod
     def of(
-        cls,
-        detector: Detector,
-        train: Activations,
-        held: Activations,
-        scores: torch.Tensor,
-        confidence: float | None,
+        cls, plan: fitting.Plan, train: Activations, held: Activations, scores: torch.Tensor
     ) -> "Known":
         """Keep what is needed of the two parts, which carry ids. ``held`` has no exact copies."""
         rows = Activations(
             features=held.features, logits=held.logits, blocks=held.blocks, ids=held.ids
         )
         # These come without logits: a head that was fitted on them knows them too well.
-        both = fitting.neighbours(detector, train, held, confidence)
+        both = fitting.neighbours(plan, train, held)
         rows = rows if both is None else both
         firsts = None if held.features is None else firsts_of(held)
         predictions = None if held.logits is None else held.logits.argmax(1)

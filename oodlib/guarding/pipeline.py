@@ -95,7 +95,7 @@ def fit(material: Material, plan: Plan) -> Fit:
                 right = held.logits.argmax(1) == held.labels
         fitted, scores = fitting.fit_and_calibrate(plan, train, held)
         blindness.check(fitted, scores, different := held[fitting.distinct(held)], patterned)
-    known = Known.of(fitted, train, different, scores, plan.confidence)
+    known = Known.of(plan, train, different, scores)
     album = _album(material, train, held)
     names = [] if held.logits is None else names
     return Fit(adapter, fitted, names, known, album, len(train), new_head, right)

@@ -23,7 +23,7 @@ from oodlib.experiment.discriminators import capacity, oracle
 from oodlib.plots import network_name, set_name
 from oodlib.statistics import judge_mean, outcome, with_seeds
 from oodlib.studies import published
-from oodlib.studies.irreducible_figures import errors
+from oodlib.studies.irreducible_figures import as_errors
 
 OWN, PUBLISHED, BACKBONES = "Our classifiers", "Published networks", "Backbones"
 JOINT = "Trained on both sets"
@@ -134,7 +134,7 @@ def floors(curves: pd.DataFrame) -> pd.DataFrame:
     The interval covers the fit and the test images, whose margins add in squares.
     """
     rows = []
-    for model, curve in errors(curves).sort_values("images").groupby("model", sort=False):
+    for model, curve in as_errors(curves).sort_values("images").groupby("model", sort=False):
         if len(curve) >= CURVE_POINTS:
             fit, last = power_law(curve.images.to_numpy(), curve.error.to_numpy()), curve.iloc[-1]
             below = np.hypot(fit["floor"] - fit["low"], last.error - last.low)
@@ -328,7 +328,7 @@ def _networks(board: Scoreboard) -> str:
 def _claim_floor(run: Run, near: Scoreboard, floors: pd.DataFrame) -> None:
     """A poor classifier or a weak oracle would make both claims true, and say nothing."""
     limit, near = published("wrong_questions")["oracle_error"], near.over("model")
-    entries, table = near.metrics(), errors(near.summary([])).set_index("detector")
+    entries, table = near.metrics(), as_errors(near.summary([])).set_index("detector")
     tuned, detectors = table.loc["tuned_oracle"], table[table.sees == "id"]
     conditions = {
         "every classifier is right on over 80% of ID images": entries.accuracy.min() > 0.8,
@@ -368,7 +368,7 @@ def _claim_scale(run: Run, wide: Scoreboard) -> None:
     found: Any = "wide_backbones is empty."
     measure, conditions = "Error of the tuned oracle", {}
     if len(wide):
-        table = errors(wide.only(detector="tuned_oracle").summary(["model", "parameters"]))
+        table = as_errors(wide.only(detector="tuned_oracle").summary(["model", "parameters"]))
         top = table.loc[table.parameters.idxmax()]
         found = _over(top.error, top.low, top.high, limit / 100)
         pair = f"{set_name(given['wide_set'])} against {set_name(given['wide_ood_set'])}"

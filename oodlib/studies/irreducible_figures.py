@@ -30,7 +30,7 @@ def by_case(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(case=table.model.map(network_name) + ": " + pair_names(table))
 
 
-def errors(summary: pd.DataFrame) -> pd.DataFrame:
+def as_errors(summary: pd.DataFrame) -> pd.DataFrame:
     """Turn each AUROC and its interval into the ``error``, 1 − AUROC, and its interval."""
     table = summary.assign(error=1 - summary.auroc, low=1 - summary.high, high=1 - summary.low)
     return table.drop(columns=["auroc", "seed_min", "seed_max"])
@@ -39,7 +39,7 @@ def errors(summary: pd.DataFrame) -> pd.DataFrame:
 def learning_curves(summary: pd.DataFrame, floors: pd.DataFrame) -> None:
     """Mark each ``model``'s error against ``images``, and extend it by its row of ``floors``."""
     _, ax = plt.subplots(figsize=(WIDTH, 3.6))
-    for place, (model, rows) in enumerate(errors(summary).groupby("model", sort=False)):
+    for place, (model, rows) in enumerate(as_errors(summary).groupby("model", sort=False)):
         look = series_style(network_name(str(model)), place)
         ax.plot(rows.images, 100 * rows.error, ls="", ms=4, **look)
         for _, fit in floors[floors.model == model].iterrows():

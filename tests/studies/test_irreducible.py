@@ -64,7 +64,7 @@ def test_classes_that_imagenet_has_under_any_of_its_names_are_dropped():
 
 def test_the_ends_of_an_interval_swap_when_auroc_becomes_error():
     row = {"auroc": 0.75, "low": 0.5, "high": 0.875, "seed_min": 0.7, "seed_max": 0.8}
-    found = irreducible_figures.errors(pd.DataFrame([row]))
+    found = irreducible_figures.as_errors(pd.DataFrame([row]))
     assert found.to_dict("records") == [{"error": 0.25, "low": 0.125, "high": 0.5}]
 
 
