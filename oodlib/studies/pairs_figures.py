@@ -5,12 +5,20 @@ from collections.abc import Mapping
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from oodlib.plots.theme import BLACK, GREY, WIDTH, network_name, style, title
+from oodlib.plots.theme import BLACK, GREY, WIDTH, style, title
 
 
 def architecture(network: str) -> str:
-    """Name a network without the ID set that it was trained on."""
-    return network_name(network).partition(",")[0]
+    """Name a network's architecture for a reader."""
+    names = {"densenet": "DenseNet", "resnet56": "ResNet-56"}
+    return names.get(network.partition("_cifar")[0], f"{network} network")
+
+
+def classifiers(models: pd.DataFrame) -> pd.DataFrame:
+    """Average the classifiers over their seeds, and add their training images for each feature."""
+    keys = [key for key in ("network", "id", "data") if key in models]
+    table = models.drop(columns="seed").groupby(keys, sort=False, as_index=False).mean()
+    return table.assign(per_feature=table.train_images / table.features)
 
 
 def winners(summary: pd.DataFrame) -> pd.DataFrame:
