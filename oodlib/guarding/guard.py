@@ -320,7 +320,8 @@ class Guard:
             )
         if not len(new):
             return self
-        count = len(self.known.scores)
+        passed_over = sum(name.startswith("calibration input") for name, _ in self.album.copies)
+        count = len(self.known.scores) + passed_over
         names, pictures = [f"calibration input {count + row}" for row in range(len(new))], None
         if isinstance(pages, Pages):
             files = pages.names()
@@ -328,6 +329,8 @@ class Guard:
             pictures = torch.from_numpy(np.array(pages.thumbnails)[rows])
         new = replace(new, labels=_classes_of(new, names, self.classes), classes=None)
         album = self.album.joined(Album.of(new, names, pictures))
+        if not self.classes:  # with no head it has no names, by which to match the new labels
+            album = replace(album, rows=replace(album.rows, labels=None))
         grown, detector = self.known.grown(new, self.detector, self.false_alarm_rate)
         return replace(self, detector=detector, known=grown, album=album)
 

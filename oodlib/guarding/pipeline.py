@@ -105,12 +105,12 @@ def _album(material: Material, train: Activations, held: Activations) -> Album:
     """Label the known inputs as the guard numbers its classes, or else by their predictions."""
     parts = []
     for part in (train, held):
-        labels = part.labels if part.logits is None or not part.classes else None
-        if labels is None and part.logits is not None:
-            labels = part.logits.argmax(1)
-        parts.append(Activations(features=part.features, labels=labels, ids=part.ids))
+        if part.logits is not None and (part.labels is None or part.classes):
+            part = replace(part, labels=part.logits.argmax(1), classes=None)
+        kept = {name: getattr(part, name) for name in ("features", "labels", "classes", "ids")}
+        parts.append(Activations(**kept))
     if any(part.labels is None or (part.labels < 0).any() for part in parts):
-        parts = [replace(part, labels=None) for part in parts]
+        parts = [replace(part, labels=None, classes=None) for part in parts]
     both = Activations.concatenate(parts)
     if (album := material.album) is None:
         names = [f"training input {row}" for row in range(len(train))]

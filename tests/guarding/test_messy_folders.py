@@ -130,3 +130,21 @@ def test_added_rows_keep_their_own_labels(classes):
     grown = guard.with_calibration(Activations(features=more.features, labels=[0, 0, 0, 1]))
     assert grown.known.rows.labels.sum() == 31 * (len(classes) - 1)
     assert grown.audit().finding.tolist().count("wrong label") == len(classes) - 1
+
+
+def worded(rows):
+    return Activations(features=rows.features, labels=["abcd"[label] for label in rows.labels])
+
+
+def test_parts_with_other_text_labels_and_no_head_have_no_wrong_labels():
+    guard = Guard.fit(None, worded(things(150, 1, [0, 1, 2])), worded(things(60, 2, [1, 2])))
+    assert guard.album.rows.labels.bincount().tolist() == [50, 80, 80]
+    grown = guard.with_calibration(worded(things(10, 3, [1, 2])))
+    assert "wrong label" not in {*guard.audit().finding, *grown.audit().finding}
+
+
+def test_added_rows_take_no_name_that_a_copy_has_moved_on():
+    held = things(60, 2)
+    guard = Guard.fit(None, things(150, 1), Activations.concatenate([held[:5], held]))
+    names = guard.with_calibration(things(10, 3)).album.names
+    assert len(set(names)) == len(names) == 220
