@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from oodlib.results import Results
+from oodlib.statistics import outcome
 
 #: The rules behind a run's intervals and verdicts. Under 1, intervals leave out the seeds, and a
 #: verdict has no source, published size or conditions. Under 2, a precise null is inconclusive.
@@ -63,6 +64,12 @@ def judged(
         "conditions_failed": "; ".join(unmet),
         "margin": margin,
     }
+
+
+def against(value: float, low: float, high: float, bound: float, sign: int = 1) -> dict[str, Any]:
+    """Judge that a figure is above a bound, or below it if ``sign`` is -1."""
+    margins = [sign * (low - bound), sign * (high - bound)]
+    return {"difference": value, "low": low, "high": high, "outcome": outcome(margins)}
 
 
 def least_defeat(duels: pd.DataFrame, stretch: float = 1.0) -> Any:

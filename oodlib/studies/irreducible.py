@@ -18,10 +18,10 @@ from oodlib.detectors import create
 from oodlib.detectors.gaussians import Gaussians
 from oodlib.experiment import Run, Scoreboard, Setup, Trial
 from oodlib.experiment.backbones import NativeTrial
-from oodlib.experiment.claims import MARGIN, OURS
+from oodlib.experiment.claims import MARGIN, OURS, against
 from oodlib.experiment.discriminators import capacity, oracle
 from oodlib.plots import network_name, set_name
-from oodlib.statistics import judge_mean, outcome, with_seeds
+from oodlib.statistics import judge_mean, with_seeds
 from oodlib.studies import published
 from oodlib.studies.irreducible_figures import as_errors
 
@@ -314,12 +314,6 @@ def record_claims(
     _claim_hidden(run, narrow)
 
 
-def _over(value: float, low: float, high: float, limit: float) -> dict[str, Any]:
-    """Judge that a figure is above a limit."""
-    margins = [low - limit, high - limit]
-    return {"difference": value, "low": low, "high": high, "outcome": outcome(margins)}
-
-
 def _networks(board: Scoreboard) -> str:
     count = board.metrics().model.nunique()
     return "on one network" if count == 1 else f"over {count} networks"
@@ -339,7 +333,7 @@ def _claim_floor(run: Run, near: Scoreboard, floors: pd.DataFrame) -> None:
         f"On a classifier's features, even an oracle's error is over {limit}% on near OOD images.",
         f"Li et al.: over {limit}% for a linear oracle, on ImageNet against ImageNet-OOD.",
         f"Error of the tuned oracle on {pair}, {_networks(near)}",
-        _over(tuned.error, tuned.low, tuned.high, limit / 100),
+        against(tuned.error, tuned.low, tuned.high, limit / 100),
         "Our pair is not theirs, and our networks are far smaller. Our oracle is not linear, "
         f"which makes the test harder: the linear one has {100 * table.error.linear_oracle:.1f}.",
         source="li2025",
@@ -351,7 +345,7 @@ def _claim_floor(run: Run, near: Scoreboard, floors: pd.DataFrame) -> None:
         # The curves share their images, so their own margins do not average out.
         mean = fits[["floor", "low", "high"]].mean()
         low, high = with_seeds(mean.floor, mean.low, mean.high, fits.floor)
-        found = _over(mean.floor, max(0, low), high, limit / 100)
+        found = against(mean.floor, max(0, low), high, limit / 100)
     run.claim(
         f"With unlimited images, the oracle's error would still be over {limit}%.",
         "",
@@ -370,7 +364,7 @@ def _claim_scale(run: Run, wide: Scoreboard) -> None:
     if len(wide):
         table = as_errors(wide.only(detector="tuned_oracle").summary(["model", "parameters"]))
         top = table.loc[table.parameters.idxmax()]
-        found = _over(top.error, top.low, top.high, limit / 100)
+        found = against(top.error, top.low, top.high, limit / 100)
         pair = f"{set_name(given['wide_set'])} against {set_name(given['wide_ood_set'])}"
         measure += f" on {pair}, with our largest backbone, {network_name(top.model)}"
         conditions = {"a backbone has a billion parameters": top.parameters > 1e9}
@@ -431,8 +425,7 @@ def _claim_stripes(run: Run, textures: Scoreboard) -> None:
     found: Any = f"{given['wide_texture_set']} has too few test images of {label!r}."
     if len(stripes := textures.only(detector="msp", label=label)):
         msp = stripes.summary([]).iloc[0]
-        found = {"difference": msp.auroc, "low": msp.low, "high": msp.high}
-        found["outcome"] = outcome([NEAR_CHANCE - msp.low, NEAR_CHANCE - msp.high])
+        found = against(msp.auroc, msp.low, msp.high, NEAR_CHANCE, sign=-1)
     accuracy = textures.metrics().accuracy.min()
     run.claim(
         "An ImageNet classifier's confidence is near chance on striped textures.",

@@ -11,9 +11,9 @@ from oodlib import plots
 from oodlib.calibration import least_held_out
 from oodlib.detectors.fusion import LEAST_CALIBRATION
 from oodlib.experiment import Run, Scoreboard, Trial
-from oodlib.experiment.claims import MARGIN, OURS
+from oodlib.experiment.claims import MARGIN, OURS, against
 from oodlib.metrics import Estimate
-from oodlib.statistics import judge_mean, outcome, share
+from oodlib.statistics import judge_mean, share
 from oodlib.studies.safety_figures import precision
 
 AVERAGE, THIS_SET = "On average", "For this set"
@@ -124,8 +124,7 @@ def record_claims(
 def _below(values: pd.Series, bound: float) -> dict[str, Any]:
     """A promise is kept if the interval over the independent draws lies below its bound."""
     mean = Estimate.normal(values.mean(), values.sem())
-    found = outcome([bound - mean.low, bound - mean.high])
-    return {"difference": mean.value, "low": mean.low, "high": mean.high, "outcome": found}
+    return against(mean.value, mean.low, mean.high, bound, sign=-1)
 
 
 def class_p_value(

@@ -20,7 +20,7 @@ from oodlib.activations import Activations
 from oodlib.data import STRENGTHS, corrupt
 from oodlib.detectors.fusion import LEAST_CALIBRATION
 from oodlib.experiment import Run, Scoreboard, Setup, Trial, tasks
-from oodlib.experiment.claims import MARGIN, OURS
+from oodlib.experiment.claims import MARGIN, OURS, against
 from oodlib.screening import discoveries, drift_of_scores, screen
 from oodlib.statistics import judge_mean, outcome, share
 
@@ -365,17 +365,14 @@ def record_claims(run: Run, board: Scoreboard, flags: pd.DataFrame, domains: Sco
         source=OURS,
     )
 
-    def against(row: pd.Series, column: str, bound: float, sign: int) -> dict[str, Any]:
-        found = {"difference": row[column], "low": row.low, "high": row.high}
-        return found | {"outcome": outcome([sign * (row.low - bound), sign * (row.high - bound)])}
-
     ours = f"outliers == {usual} and detector == 'screening'"
     caught = mean(run, "caught", flags, ["designed", "outliers", "detector"], "caught")
+    row = caught[caught.designed == designed].query(ours).iloc[0]
     run.claim(
         "Screening catches 65% of the OOD images.",
         "",
         f"The share caught at a false discovery rate of {rate:.0%}",
-        against(caught[caught.designed == designed].query(ours).iloc[0], "caught", 0.65, +1),
+        against(row.caught, row.low, row.high, 0.65),
         caveat,
         source=OURS,
     )
@@ -385,7 +382,7 @@ def record_claims(run: Run, board: Scoreboard, flags: pd.DataFrame, domains: Sco
         "A score that is learnt from the pool keeps the false discovery rate within its bound.",
         "A theorem of Marandon et al., for any learner.",
         f"The mean share of false flags in {row.pools} pools, against {100 * rate:g}",
-        against(row, "false", rate, -1),
+        against(row.false, row.low, row.high, rate, sign=-1),
         "The learner is ours. The pools are drawn from the same few thousand images.",
         source="marandon2024",
         conditions={"most pools have flags": busy, "there are 100 pools or more": row.pools >= 100},

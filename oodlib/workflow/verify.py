@@ -69,7 +69,7 @@ def verify(
         raise ValueError(f"{folder} is a run of {rerun.record['study']}, not of {study}.")
     report = compare(published, rerun, part)
     writing.write(path, as_csv(report).encode(), job, force)
-    lines = [*_summary(report), *_remarks(published, rerun, wanted, part)]
+    lines = [*_summary(report), *_remarks(published, rerun, wanted)]
     if part:
         lines += _extent(report, published, part)
     if not (folder or retrain):
@@ -153,9 +153,7 @@ def _judge(name: str, published: Results, rerun: Results, part: Part) -> Iterato
     if name == "claims":
         # Only a claim's wording names it. One on a figure without an error has no interval.
         old = old.assign(low=old["low"].where(old["low"] != old["high"]))
-        figures, labels = {"value": ("low", "high")}, ["claim"]
-        if _judged_alike(published, rerun):
-            figures["verdict"] = None
+        figures, labels = {"value": ("low", "high"), "verdict": None}, ["claim"]
     elif figures:
         keys = [s["keys"] for s in said if "keys" in s and {*s["keys"]} <= {*old} & {*new}]
         # A number may be a measurement, so only the seed and the text before the figures are keys.
@@ -177,11 +175,6 @@ def _judge(name: str, published: Results, rerun: Results, part: Part) -> Iterato
             row["rerun"] = now.get(figure)
             status = "extra" if not was else ABSENT if part and not now else _status(row)
             yield row | {"status": status}
-
-
-def _judged_alike(published: Results, rerun: Results) -> bool:
-    """Protocol 1 judged only a sign. Later ones differ just where a claim asks for a new rule."""
-    return (published.record["protocol"] == 1) == (rerun.record["protocol"] == 1)
 
 
 def _status(row: dict[str, Any]) -> str:
@@ -260,12 +253,8 @@ def _named(part: Part) -> str:
     return ", ".join(f"{label}={value}" for label, value in part.items())
 
 
-def _remarks(
-    published: Results, rerun: Results, wanted: Mapping[str, Any], part: Part
-) -> Iterator[str]:
+def _remarks(published: Results, rerun: Results, wanted: Mapping[str, Any]) -> Iterator[str]:
     """Name what could explain a difference. Leaving out what is not in the part does not."""
-    if not (part or _judged_alike(published, rerun)):
-        yield "Verdicts are not compared: one of the runs has the rules of protocol 1."
     old, new = published.parameters, rerun.parameters
     usual = {name: (old.get(name), wanted.get(name)) for name in {**old, **new}}
     if names := [name for name in usual if new.get(name) not in usual[name]]:

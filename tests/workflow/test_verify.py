@@ -175,7 +175,7 @@ def test_a_verdict_is_compared_even_where_its_figure_has_no_interval(compare):
     }
 
 
-def test_verdicts_are_compared_unless_one_run_is_of_protocol_1(tmp_path):
+def test_verdicts_are_compared_across_protocols(tmp_path):
     for name, outcome in {"old": "win", "new": "tie"}.items():
         run = Run("demo", {"output_dir": str(tmp_path / name)})
         run.claim("A", "", "", {"difference": 0.2, "low": 0.1, "high": 0.3, "outcome": outcome}, "")
@@ -184,8 +184,6 @@ def test_verdicts_are_compared_unless_one_run_is_of_protocol_1(tmp_path):
     assert verify.compare(old, new).status.tolist() == ["inside", "changed"]
     write_record(old.folder, old.record | {"protocol": 2})
     assert verify.compare(Results(old.folder), new).status.tolist() == ["inside", "changed"]
-    write_record(old.folder, old.record | {"protocol": 1})
-    assert verify.compare(Results(old.folder), new).status.tolist() == ["inside"]
 
 
 def test_a_timing_or_a_table_without_intervals_is_not_judged_but_must_be_there(compare):
