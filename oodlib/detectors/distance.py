@@ -135,8 +135,10 @@ class ViM(Centred):
     def _fit(self, train: Activations) -> None:
         super()._fit(train)
         weight, bias = train.head()
-        # The shortest solution is the pseudo-inverse's, and needs no singular vectors.
-        solution = torch.linalg.lstsq(weight, bias.mean() - bias[:, None], driver="gelsd").solution
+        # The shortest solution is the pseudo-inverse's, and needs no singular vectors. Rows that
+        # sum to 0 leave a direction with only float32's rounding in it, which must not be inverted.
+        offsets = bias.mean() - bias[:, None]
+        solution = torch.linalg.lstsq(weight, offsets, rcond=1e-6, driver="gelsd").solution
         self.origin_ = solution[:, 0].clone()
         moment = moment_about(self.origin_, train.features, train.labels).numpy()
         variances, axes = np.linalg.eigh(moment)

@@ -163,6 +163,14 @@ def test_the_peer_agrees_on_centred_logits(centred):
         np.testing.assert_allclose(ours(name, train, test), scores, rtol=2e-3, atol=2e-3)
 
 
+def test_vims_origin_ignores_the_rounding_of_a_head_whose_rows_sum_to_zero(rng):
+    features, weight = (torch.randn(rows, 12, generator=rng).double() for rows in (100, 5))
+    weight, bias = weight - weight.mean(0), torch.tensor([2.0, 1, 0, -1, -2]).double()
+    logits = features @ weight.T + bias
+    train = Activations(features=features, logits=logits, weight=weight.float(), bias=bias.float())
+    close(detectors.create("vim").fit(train).origin_, -weight.pinverse(rcond=1e-9) @ bias, 1e-4)
+
+
 def test_the_peer_agrees_up_to_its_own_scale(seen, classifier):
     train, _, test = seen
     f, y, q, z = train.features, train.labels, test.features, test.logits
