@@ -13,10 +13,11 @@ from oodlib.data import inventory
 #: Each comes inside scikit-image's wheel, and is CC0 or in the public domain.
 _SHOWN = {"cat": "A cat", "coffee": "Coffee", "brick": "A wall", "text": "Handwriting"}
 _CAPTION = (
-    "One of our classifiers knows ten kinds of animal and vehicle, and only the first photograph "
-    "is of one. It sees each at 32 pixels a side. We picked the photographs, and the classifier, "
-    "to make the point. Cat by Stefan van der Walt, coffee by Rachel Michetti, wall from "
-    "CC0Textures, handwriting from Wikipedia: all CC0 or public domain, through scikit-image."
+    "One of our classifiers knows ten kinds of animal and vehicle, and only the cat is among "
+    "them. It sees each photograph at 32 pixels a side. We picked the photographs, and the "
+    "classifier, to make the point. Cat by Stefan van der Walt, coffee by Rachel Michetti, wall "
+    "from CC0Textures, handwriting from Wikipedia: all CC0 or public domain, through "
+    "scikit-image."
 )
 
 

@@ -121,7 +121,8 @@ def _read(file: Path) -> dict[int, tuple[Image.Image, str]]:
         if re.match(pattern, name := names[row["label"]]):
             image = Image.open(io.BytesIO(row["image"]["bytes"]))
             own = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[-8:], signed=True)
-            words = re.sub(r"^(n\d{8} |\d_)", "", name).replace("_", " ")
+            words = re.sub(r"^(n\d{8} |\d_)", "", name)
+            words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", words)
             images[row.get("oodlib_id", own)] = image, words
     return dict(sorted(images.items()))
 
