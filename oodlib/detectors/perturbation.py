@@ -11,6 +11,9 @@ from oodlib.activations import Activations
 from oodlib.detectors.base import Detector
 from oodlib.extraction.hooks import hooked
 
+#: Images nudged at once. It is few, since a backward pass keeps the output of every layer.
+_BATCH = 32
+
 
 @dataclass(eq=False)
 class InputPerturbation(Detector):
@@ -43,7 +46,7 @@ class InputPerturbation(Detector):
         assert test.model is not None
         (output,) = self.needs
         scores = []
-        for images, unmoved in zip(test.images.split(128), plain.split(128), strict=True):
+        for images, unmoved in zip(test.images.split(_BATCH), plain.split(_BATCH), strict=True):
             with hooked(test.model, **test.options) as read, torch.inference_mode(False):
                 inputs = images / 255 if images.dtype == torch.uint8 else images.clone()
                 with torch.enable_grad():
