@@ -34,7 +34,7 @@ class Setup:
         network: ``"tiny"``, ``"small"``, ``"wide"``, ``"resnet18"`` or ``"resnet34"``.
         image_size: Every image is loaded at this many pixels a side.
         epochs: One number, or one for each ID set with an optional ``"default"``.
-        recipe: Any other field of :class:`~oodlib.training.Recipe`.
+        recipe: Any other field of :class:`~oodlib.training.Recipe`, in either of those forms.
         test_images: The most test images to score from each set, or ``None`` for all.
         retrain: Train even where a published or cached checkpoint matches.
         model: A trained network, as :func:`oodlib.models.load` takes it. It keeps its head if that
@@ -75,14 +75,13 @@ class Setup:
 
     def recipe_for(self, name: str, **changes: Any) -> Recipe:
         """Return the recipe of an ID set's baseline, with any ``changes``."""
-        epochs: Any = self.epochs
-        if isinstance(epochs, Mapping):
-            if name not in epochs and "default" not in epochs:
-                raise ValueError(f"epochs has no entry for {name!r}, and no 'default'.")
-            epochs = epochs.get(name, epochs.get("default"))
-        return Recipe(
-            **{"epochs": epochs, "flip": name not in UNMIRRORED, **self.recipe, **changes}
-        )
+        given = {"epochs": self.epochs, "flip": name not in UNMIRRORED, **self.recipe}
+        for key, value in given.items():
+            if isinstance(value, Mapping):
+                if name not in value and "default" not in value:
+                    raise ValueError(f"{key} has no entry for {name!r}, and no 'default'.")
+                given[key] = value.get(name, value.get("default"))
+        return Recipe(**given | changes)
 
     def load(self, name: str, ood_names: Sequence[str]) -> tuple[IDData, dict[str, OODData]]:
         """Load an ID set and its OOD sets, with no image in two parts."""

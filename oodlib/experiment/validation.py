@@ -43,6 +43,11 @@ def check_kind(name: str, value: Any, example: Any) -> None:
     """Refuse a value, or an entry of it, whose type is not that of the example's."""
     if name == "epochs" and type(value) in (int, dict):
         example = {"default": 1} if isinstance(value, dict) else 1
+    if name == "recipe" and (by_set := _by_set(name, value)):
+        for key, entries in by_set.items():
+            for entry in entries.values():
+                check_kind(name, {key: entry}, example)
+        value = {key: value[key] for key in value if key not in by_set}
     if name.rpartition("_")[2] == "detectors" and isinstance(example, list):
         example = []  # an entry has several forms, which check_values knows
     try:
@@ -55,6 +60,12 @@ def check_kind(name: str, value: Any, example: Any) -> None:
             f"{place} {wanted}, not {first['input']!r}. Write a list as [a, b], a mapping as "
             "{a: b}, and a number with no quotes, commas or leading zeros."
         ) from None
+
+
+def _by_set(name: str, value: Any) -> dict[str, dict[str, Any]]:
+    """Return the training settings in a parameter that have a value for each ID set."""
+    given = value if name == "recipe" and isinstance(value, dict) else {name: value}
+    return {key: entries for key, entries in given.items() if isinstance(entries, dict)}
 
 
 def _kind(name: str, example: Any) -> Any:
@@ -107,11 +118,12 @@ def check_values(values: Mapping[str, Any]) -> None:
                 _check_distinct(name, value)
             for backbone in value:
                 check_name("backbone", backbone, BACKBONE_NAMES)
-        elif kind == "epochs" and isinstance(value, dict):
-            unnamed = [s for s in ["default", *set_names(values)] if s not in value]
-            check_spelling(f"data set in {name}", value, unnamed)
-        elif name == "recipe" and isinstance(value, dict):
-            check_kind(name, value, {})
+        elif kind == "epochs" or name == "recipe":
+            for key, entries in _by_set(name, value).items():
+                unnamed = [s for s in ["default", *set_names(values)] if s not in entries]
+                check_spelling(f"data set in {key}", entries, unnamed)
+            if name == "recipe" and isinstance(value, dict):
+                check_kind(name, value, {})
         elif kind == "network":
             check_name("network", value, models.NETWORKS)
         elif kind == "seeds":

@@ -199,9 +199,11 @@ def _merge(name: str, old: Any, new: Any, example: Any) -> Any:
     """``null`` drops an entry, and ``{}`` drops them all. A new ``default`` covers all the rest."""
     if name == "epochs" and isinstance(old, int):
         old = {"default": old}
-    if not (isinstance(old, dict) and isinstance(new, dict) and new) or is_choice(old):
+    if not (isinstance(old, dict) and isinstance(new, dict) and new):
         return new
     known = settings(name, example)
+    if is_choice(old) and not known:
+        return new
     if known and not new.keys() >= example.keys():
         for key in new:
             check_name(f"entry of {name}", key, known | old)  # a misspelt one would change nothing

@@ -111,6 +111,10 @@ def test_recipes_follow_the_set():
     setup = Setup("tiny", 16, {"default": 3, "mnist": 1})
     assert (setup.recipe_for("mnist").epochs, setup.recipe_for("mnist").flip) == (1, False)
     assert (setup.recipe_for("cifar10").epochs, setup.recipe_for("cifar10").flip) == (3, True)
+    setup = Setup("tiny", 16, 1, {"shift": {"mnist": 0, "cifar10": 4}})
+    assert [setup.recipe_for(name).shift for name in ("mnist", "cifar10")] == [0, 4]
+    with pytest.raises(ValueError, match="shift has no entry for 'digits'"):
+        setup.recipe_for("digits")
     with pytest.raises(ValueError, match="Did you mean 'learning_rate'"):
         Setup("tiny", 16, 1, {"learningrate": 1})
 

@@ -1,5 +1,7 @@
 """Mappings of settings, which change entry by entry, and mappings that are a choice."""
 
+from collections import ChainMap
+
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
@@ -45,6 +47,7 @@ def home(tmp_path, monkeypatch, no_kernel):
         ("quick", "recipe", "{batch_size: null, flip: no}", {"learning_rate": 0.05, "flip": False}),
         ("mine", "recipe", "{learning_rate: 1}", {"learning_rate": 1, "shift": 3}),
         ("mine", "recipe", "{}", {}),
+        ("mine", "recipe", "{shift: {digits: 0}}", {"shift": {"digits": 0}}),
         ("quick", "fine_tuning", "{learning_rate: 0.5}", {"epochs": 1, "learning_rate": 0.5}),
         ("quick", "shape", "{width: 8}", {"width": 8, "classes": 10}),
         ("quick", "alpha", "{digits: 1}", {"default": 0.8, "digits": 1}),
@@ -86,6 +89,8 @@ def test_each_file_and_each_option_changes_its_own_entries(home, oodlib):
         ("fine_tuning", "{flip: 0}", "should be a valid boolean"),
         ("recipe", "{batch_size: 0.5}", "should be a valid integer"),
         ("recipe", "{shift:2}", "Did you mean 'shift'"),
+        ("recipe", "{shift: {digits: 0.5}}", "recipe['shift'] should be a valid integer"),
+        ("recipe", "{shift: {default: 1, digit: 0}}", "Did you mean 'digits'"),
         ("shape", "{widht: 8}", "Did you mean 'width'"),
         ("alpha", "{digits:1}", "should be a valid number, not None"),
         ("detectors", "[{knn: {kk: 5}}]", "Did you mean 'k'"),
@@ -99,6 +104,12 @@ def test_each_file_and_each_option_changes_its_own_entries(home, oodlib):
 )
 def test_a_wrong_entry_is_refused(home, oodlib, name, text, message):
     assert message in oodlib("run", "demo", "-p", name, text).output
+
+
+def test_a_change_keeps_the_settings_that_are_given_by_set(home):
+    by_set = {"shift": {"default": 1, "letters": 0}}
+    changes = ChainMap({"recipe": {"flip": False}}, {"recipe": by_set}, {"recipe": {}})
+    assert parameters.resolve("demo", "mine", changes)["recipe"] == by_set | {"flip": False}
 
 
 def test_epochs_may_name_sets_that_pairs_leaves_out(home, oodlib):
