@@ -20,7 +20,7 @@
 # Each ID set, with its OOD sets. A path with a slash names a folder of your own images.
 pairs = {"digits": ["letters", "photos"], "letters": ["symbols", "digits"]}
 seeds = [0, 1, 2]  # one classifier is trained for each ID set and seed
-network = "tiny"  # tiny, small, resnet18 or resnet34
+network = "tiny"  # tiny, small, wide, resnet18 or resnet34
 model = None  # or a trained network of yours, in its place: see "The model parameter" in the manual
 image_size = 16  # pixels a side
 epochs = 6  # one number, or one for each ID set
@@ -32,32 +32,28 @@ detectors = [
 ]  # fmt: skip
 low_data_share = 0.1  # of the training images, for the low-data classifiers
 temperatures = [1.0, 1000.0]  # to try when tuning ODIN
-noises = [0.0, 0.0014, 0.02]  # to try when tuning ODIN and Mahalanobis, on pixels from 0 to 1
+noises = [0.0, 0.0014, 0.02]  # sizes of nudge to try when tuning, on pixels from 0 to 1
 output_dir = None  # by default runs/notebook/pairs
 
 # Advanced
-judged = None  # those of the pairs that the verdicts rest on, in the same form; None for all
 published_networks = {}  # each with its ID set in pairs, as in {"densenet_cifar10": "cifar10"}
 recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
 train_images = None  # the most to train and fit on, of each ID set; None for all
 retrain = False  # True trains again even where a stored checkpoint matches
-resized = ["photos"]  # OOD sets to shrink without antialiasing too; judged calls one photos_resized
-low_data_epochs_factor = 2  # the low-data classifiers train this many times as many epochs,
-low_data_steps = 0  # or more, if they need that to take this many steps
+resized = ["photos"]  # OOD sets to shrink both ways. In pairs, photos_resized has no antialiasing
+low_data_epochs_factor = 2  # the low-data classifiers train this many times as many epochs
+low_data_images = 0  # they keep at least this many images, whatever their share
 tuning_images = 60  # from each set, for tuning
-noise_images = None  # input noise costs four passes, so score only this many with it; None for all
+noise_images = None  # a nudge costs four passes, so tuned detectors score this many; None for all
 pod_steps = 20  # at least this many steps of fine-tuning for POD
 pod_with_full_data = True  # False fine-tunes only the low-data classifiers
 
 # %%
-import warnings
-from dataclasses import replace
-
 import pandas as pd
 import torch
 
 from oodlib import metrics, plots
-from oodlib.detectors import DegenerateFitWarning, create, label
+from oodlib.detectors import create, label
 from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.studies import pairs as study
 
@@ -131,11 +127,11 @@ detector = create("odin", noise=0).fit(first.train)
 assert torch.allclose(odin(unknown.logits), detector.score(unknown), rtol=0)
 
 # %% [markdown]
-# Second, it moves every pixel a small step, the *noise*, in the direction that lowers the score. The
-# gradient gives that direction. The hope is that ID images gain more from the step than OOD ones.
+# Second, it gives every pixel a small *nudge*, of the size `noise`, in the direction that lowers the
+# score. The gradient gives that direction. The hope is that ID images gain more than OOD ones.
 
 # %% mystnb={"image": {"alt": "Histograms of the ODIN scores of ID and OOD images."}}
-def odin_with_noise(classifier, images, noise=0.0014):
+def odin_with_nudge(classifier, images, noise=0.0014):
     device = next(classifier.parameters()).device
     pixels = (images / 255).to(device).requires_grad_()
     [gradient] = torch.autograd.grad(odin(classifier(pixels).cpu()).sum(), pixels)
@@ -145,7 +141,7 @@ def odin_with_noise(classifier, images, noise=0.0014):
 
 detector = create("odin").fit(first.train)
 if not model:  # a network of yours may return more than its logits
-    by_hand = odin_with_noise(first.model, unknown.images)
+    by_hand = odin_with_nudge(first.model, unknown.images)
     assert torch.allclose(by_hand, detector.score(unknown), rtol=0, atol=1e-5)
 show("ODIN", detector.score(known), detector.score(unknown))
 
@@ -187,29 +183,25 @@ show("Mahalanobis", mahalanobis(known.features), mahalanobis(unknown.features))
 #
 # ### The classifiers
 #
-# The verdicts rest on the *judged* pairs: those that both `judged` and `pairs` name, or else all.
-# One may have a resized copy of an OOD set, which `with_judged_sets` adds to the trials. `full` has
-# the trials of each network, ours and any published. `low` has ours, trained again on few images.
+# Beside our own classifiers there may be published ones. We also train ours again on few images.
+# Each trial gets two labels, which will mark its results.
 
 # %%
-judged_pairs = study.judged_pairs(judged, pairs)
-full = {setup.name: study.with_judged_sets(trials, judged_pairs)}
-for name, id_set in published_networks.items():
-    if id_set in pairs and not model:
-        published = replace(setup, model=name)
-        theirs = published.trials({id_set: pairs[id_set]}, seeds)
-        full[name] = study.with_judged_sets(theirs, judged_pairs)
-low = study.low_data_trials(run, setup, judged_pairs)
-classifiers = study.record_classifiers(run, setup, full, low)
-classifiers
+classifiers = {trial: {"network": setup.name, "data": "full"} for trial in trials}
+for name, trial in setup.published(published_networks, pairs, seeds[0]).items():
+    classifiers[trial] = {"network": name, "data": "full"}
+for trial in study.low_data_trials(run, setup):
+    classifiers[trial] = {"network": setup.name, "data": "low"}
+models = study.record_classifiers(run, classifiers)
+models.drop(columns="seed").groupby(["network", "id", "data"], sort=False).mean()
 
 # %% [markdown]
 # A detector is only as good as the features that it reads. The paper's networks get nearly every
-# training image right. Where our `train_accuracy` falls short, some of its claims cannot be tested.
+# training image right. If any `train_accuracy` of ours falls short, the claims are not tested.
 #
 # ### Every detector on every pair
 #
-# The paper's ODIN has no noise by default. We add newer [detectors](../book/manual/detectors.md):
+# The paper's ODIN has no nudge by default. We add newer [detectors](../book/manual/detectors.md):
 #
 # | Detector | An image is suspect if |
 # |---|---|
@@ -223,29 +215,19 @@ classifiers
 # | `pod`, the paper's *pairwise OOD detection* | it is far, on average, from some images of each class |
 #
 # A *scoreboard* fits a detector on a trial's training images, and keeps its scores on each pair.
-# Low data starves the detectors on purpose, so there we hide their warnings of too few images.
+# With low data we run only the paper's four.
 
 # %%
-chosen = {"msp": "msp", "odin_no_noise": "odin(noise=0)", "mahalanobis": "mahalanobis"}
-chosen |= {label(entry): entry for entry in [*detectors, "pod"]}
+four = {"msp": "msp", "odin_no_noise": "odin(noise=0)", "mahalanobis": "mahalanobis", "pod": "pod"}
+chosen = {"low": four, "full": four | {label(entry): entry for entry in detectors}}
 board = Scoreboard()
-for network_name, network_trials in full.items():
-    for trial in network_trials:
-        for name, entry in chosen.items():
-            board.evaluate(trial, name, create(entry), network=network_name, data="full")
-for trial in low:
-    for name, entry in chosen.items():
-        try:
-            with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
-                board.evaluate(trial, name, create(entry), network=setup.name, data="low")
-        except ValueError as error:  # a small folder leaves some detectors too few images
-            if name not in map(label, detectors):
-                raise
-            run.note(f"With low data on {trial.id}, {name} is left out. {error}")
+for trial, labels in classifiers.items():
+    for name, entry in chosen[labels["data"]].items():
+        board.evaluate(trial, name, create(entry), **labels)
 
 # %% [markdown]
-# ODIN's noise is slow, so only our network gets it. Mahalanobis can add noise too. To *tune* either
-# detector, we try each setting on held-out ID and OOD images, and never on a test image.
+# Mahalanobis can nudge an image too. To *tune* it or ODIN, we try each setting on held-out ID and
+# OOD images, and never on a test image.
 
 # %%
 def tune(trial, ood, candidates):
@@ -253,7 +235,6 @@ def tune(trial, ood, candidates):
     unknown = trial.activations(trial.ood_data[ood].tuning[:tuning_images])
     aurocs = {}
     for candidate in candidates:
-        candidate.fit(trial.train)
         id_scores = trial.sweep(candidate, known, noises)  # a row for each noise
         ood_scores = trial.sweep(candidate, unknown, noises)
         for row, noise in enumerate(noises):
@@ -262,52 +243,42 @@ def tune(trial, ood, candidates):
 
 # %% [markdown]
 # A tuned detector has seen the kind of OOD image that it will meet. `sees="target"` marks that.
-# It is scored on that pair alone: `against` gives the trial with only the OOD sets named.
+# It is scored on that pair alone.
 
 # %%
-odins = [create("odin", temperature=temperature) for temperature in temperatures]
-to_tune = {"odin_tuned": odins, "mahalanobis_tuned": [create("mahalanobis")]}
-noisy = [study.with_fewer_tests(trial, noise_images) for trial in full[setup.name]]
-for trial in noisy:
-    board.evaluate(trial, "odin", network=setup.name, data="full")
 rows = []
-for trial in noisy:
-    for ood in judged_pairs.get(trial.id, []):
-        one_pair = study.against(trial, [ood])
+for trial, labels in classifiers.items():
+    odins = [create("odin", temperature=value).fit(trial.train) for value in temperatures]
+    to_tune = {"odin_tuned": odins, "mahalanobis_tuned": [create("mahalanobis").fit(trial.train)]}
+    for ood in trial.ood_data:
+        one_pair = study.on_one_pair(trial, ood, noise_images)
         for name, candidates in to_tune.items():
             best = tune(trial, ood, candidates)
-            board.evaluate(one_pair, name, best, sees="target", network=setup.name, data="full")
-            temperature = getattr(best, "temperature", None)
-            rows.append([trial.id, ood, name, trial.seed, "full", temperature, best.noise])
-columns = ["id", "ood", "detector", "seed", "data", "temperature", "noise"]
-settings = run.table("tuned_settings", pd.DataFrame(rows, columns=columns))
+            board.evaluate(one_pair, name, best, sees="target", **labels)
+            row = {"id": trial.id, "ood": ood, "detector": name, "seed": trial.seed, **labels}
+            rows.append(row | {"temperature": vars(best).get("temperature"), "noise": best.noise})
+settings = run.table("tuned_settings", pd.DataFrame(rows))
 pd.crosstab(settings.detector, settings.noise)
 
 # %% [markdown]
-# The table counts how often each noise was chosen. See whether one value suits every pair.
+# The table counts how often each size of nudge was chosen. See whether one value suits every pair.
 #
 # POD enters once more, after the network is fine-tuned to tell whether two images share a class.
-# Then we keep the results by seed, by pair, and as means over the judged pairs.
+# Then we keep the results by seed, by pair, and as means over the pairs.
 
 # %%
-if low:
-    also = full[setup.name] if pod_with_full_data else []
-    study.enter_fine_tuned_pod(run, setup, board, also, low, pod_steps)
+study.enter_fine_tuned_pod(run, setup, board, classifiers)
 run.table("metrics", board.metrics())
-summary = board.summary(by=["network", "id", "ood", "data"])
-summary["judged"] = [row.ood in judged_pairs.get(row.id, []) for row in summary.itertuples()]
-run.table("summary", summary)
-judged_board = study.on_pairs(board, judged_pairs)
-run.table("means", judged_board.summary(by=["network", "data"])).head()
+run.table("summary", board.summary(by=["network", "id", "ood", "data"]))
+means = run.table("means", board.summary(by=["network", "data"]))
 
 # %% [markdown]
 # ### Who wins where
 #
-# To be fair, we compare only the detectors that saw no OOD image, and on the full data.
+# To be fair, we compare only the detectors that saw no OOD image, on our full-data classifiers.
 
 # %% mystnb={"image": {"alt": "Heat map of AUROC with a row for each pair and a column for each detector."}}
-fair = judged_board.only(data="full", sees="id")
-ours = fair.only(network=setup.name)
+ours = board.only(network=setup.name, data="full", sees="id")
 plots.heat_map(ours.summary())
 
 # %% [markdown]
@@ -316,8 +287,7 @@ plots.heat_map(ours.summary())
 # interval of their difference, over test images and seeds, excludes zero. Anything else is a tie.
 
 # %% mystnb={"image": {"alt": "Matrix of the wins, ties and losses of each detector against each other one."}}
-games = run.table("comparisons", fair.compare(by=["network", "id", "ood"]))
-our_games = games[games.network == setup.name]
+our_games = run.table("comparisons", ours.compare(by=["network", "id", "ood"]))
 plots.win_matrix(our_games)
 
 # %% [markdown]
@@ -355,23 +325,23 @@ run.table("seed_noise", study.seed_noise(ours))
 # **Little data.** The paper expects Mahalanobis to suffer most when training images are few. Look
 # for a detector whose two marks are unusually far apart.
 
-# %% mystnb={"image": {"alt": "Each detector's mean AUROC over the pairs, with the full and with the low training data."}}
-by_data = judged_board.only(network=setup.name, sees="id").summary(by=["data"])
+# %% mystnb={"image": {"alt": "The paper's four detectors' mean AUROC over the pairs, with the full and with the low training data."}}
+by_data = means[(means.network == setup.name) & means.detector.isin(four)]
 plots.intervals(by_data, "detector", "data").set_xlabel("Mean AUROC over the pairs (%)");
 
 # %% [markdown]
-# **Resizing.** Shrinking an image without averaging its pixels turns fine detail into noise. We
-# shrink the same images both ways. A `difference` above zero means that a detector finds the noise.
+# **Resizing.** Shrinking an image without averaging its pixels turns fine detail into grain. We
+# shrink the same images both ways. A `difference` above zero means that a detector finds the grain.
 
 # %%
-study.compare_resizing(run, full, pairs, resized)
+study.compare_resizing(run, setup, classifiers)
 
 # %% [markdown]
 # **Inside Mahalanobis.** Its distance is a sum of two parts: along the few directions in which the
 # class means differ, and along all the others. We score each alone, and the features' shortness.
 
 # %% mystnb={"image": {"alt": "AUROC on each pair of Mahalanobis, its two parts and feature length."}}
-parts = study.take_mahalanobis_apart(run, full, judged_pairs)
+parts = study.take_mahalanobis_apart(run, classifiers)
 plots.intervals(parts[parts.network == setup.name], "pair", "detector");
 
 # %% [markdown]
@@ -379,10 +349,18 @@ plots.intervals(parts[parts.network == setup.name], "pair", "detector");
 #
 # ### Verdicts
 #
+# The paper counts the pairs on which `a` is ahead of `b`, however small the lead. We count so on
+# each network, and take the mean. The `published` counts are of 16 pairs.
+
+# %%
+ahead = study.record_counts(run, board)
+ahead[ahead.a.isin(four) & ahead.b.isin(four)]
+
+# %% [markdown]
 # One call sets these results beside the published claims. It is bookkeeping, and you may skip it.
 
 # %%
-study.record_claims(run, board, judged_pairs, classifiers)
+study.record_claims(run, board, models, ahead)
 run.finish()
 run.claims[["claim", "value", "low", "high", "verdict"]]
 

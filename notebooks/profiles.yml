@@ -33,23 +33,22 @@ standard:
     backbone_size: 224
 
   pairs:
-    pairs:
-      cifar10: [cifar100, tiny_imagenet, textures, mnist, svhn_crops, celeba, miniplaces]
-      cifar100: [cifar10, tiny_imagenet, textures, mnist, svhn_crops, celeba, miniplaces]
-      svhn_crops: [cifar10, cifar100, celeba, imagenet_val, tiny_imagenet, miniplaces]
-      mnist: [emnist_letters, fashion_mnist, cifar10, textures]
-      fashion_mnist: [mnist, emnist_letters, cifar10, textures]
     # The paper's 16. svhn_crops stands in for SVHN, imagenet_val for STL-10, miniplaces for LSUN.
-    judged: &judged
+    pairs: &sixteen
       cifar10: [cifar100, svhn_crops, celeba, tiny_imagenet_resized, miniplaces_resized]
       cifar100: [cifar10, svhn_crops, celeba, tiny_imagenet_resized, miniplaces_resized]
       svhn_crops:
         [cifar10, cifar100, celeba, imagenet_val, tiny_imagenet_resized, miniplaces_resized]
-    epochs: {default: 16, mnist: 6, fashion_mnist: 10, svhn_crops: 20}
-    published_networks:
-      {densenet_cifar10: cifar10, densenet_cifar100: cifar100, resnet56_cifar10: cifar10}
+    # As the paper's network, it has 512 features and trains until it fits its images.
+    network: wide
+    epochs: 60
+    # At our usual rate and decay it fits only 93% of CIFAR-100, which so takes the paper's.
+    recipe:
+      learning_rate: {default: 0.15, cifar100: 0.1}
+      weight_decay: {default: 0.001, cifar100: 0.0005}
     resized: [tiny_imagenet, miniplaces]
-    low_data_steps: 400
+    low_data_epochs_factor: 1
+    low_data_images: 1000 # a tenth of svhn_crops is fewer images than features, unlike SVHN's
     temperatures: [1.0, 1000.0]
     noises: [0.0, 0.0014, 0.005, 0.02]
     tuning_images: 200
@@ -244,7 +243,7 @@ standard:
 
   foundation:
     # The 16 of the pairs study.
-    pairs: *judged
+    pairs: *sixteen
     seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
     epochs: {default: 16, svhn_crops: 20}
     train_images: 500

@@ -1,151 +1,111 @@
-"""The ``pairs`` study of Tajwar et al. (2021): its data, POD, side analyses and claims."""
+"""The ``pairs`` study of Tajwar et al. (2021): its classifiers, POD, side analyses and claims."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, product
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import ndtr
 
 from oodlib import plots
 from oodlib.activations import Activations
-from oodlib.data import load, load_id, shared_classes
+from oodlib.data import load, shared_classes
 from oodlib.detectors import create
 from oodlib.detectors.distance import POD
 from oodlib.detectors.gaussians import Gaussians, squared_distances
 from oodlib.experiment import Run, Scoreboard, Setup, Trial
-from oodlib.experiment.claims import least_defeat
+from oodlib.experiment.claims import MARGIN, least_defeat
 from oodlib.experiment.protocol import limit_tests
-from oodlib.experiment.resizing import SUFFIX, without_antialiasing
-from oodlib.experiment.validation import check_kind, check_spelling, set_names
+from oodlib.experiment.resizing import SUFFIX, original
 from oodlib.metrics import Estimate
 from oodlib.models import ResNet
-from oodlib.statistics import judge, tally
-from oodlib.studies import pairs_figures, published
+from oodlib.statistics import judge, outcome, student_margin
+from oodlib.studies import published
+from oodlib.studies.pairs_figures import architecture
 from oodlib.training import Job
 from oodlib.training.pod import PairLoss, PairNetwork
 
-Pairs = Mapping[str, Sequence[str]]
-Networks = Mapping[str, Sequence[Trial]]
+#: Each trial, with its labels ``network`` and ``data``.
+Classifiers = Mapping[Trial, Mapping[str, Any]]
+Conditions = Mapping[str, Any]
 
 _PAIR = ["network", "id", "ood"]
 _DEFAULT = ["msp", "odin_no_noise", "mahalanobis"]
-_TUNED = ["msp", "odin_tuned", "mahalanobis_tuned"]
+_TUNED = {"odin_no_noise": "odin_tuned", "mahalanobis": "mahalanobis_tuned"}
+_NAMES = {"msp": "MSP", "odin_no_noise": "ODIN", "mahalanobis": "Mahalanobis", "pod": "POD"}
+_SOURCE = "tajwar2021"
+_SHARE = "Pairs on which it is ahead, in %, less 50"
+#: What a claim calls each amount of data, and the networks that its count is over.
+_COUNTED = {
+    "full": ("full", "Each published network, and each seed of ours, counts as one network."),
+    "low": ("little", "Only our own network is trained on little data."),
+}
 _SKIPPED = "With a model, the low-data classifiers and POD's fine-tuning are skipped: they train."
-_DIFFERS = (
-    "The paper trains a ResNet-34 for 200 epochs, and some of its data sets differ from ours."
+_HOW_TUNED = (
+    " We try fewer settings, not on test images, and a nudged detector scores fewer images."
 )
+_DIFFERS = "The paper trains a ResNet-34 on whole sets. Ours are subsets, and three are stand-ins."
 
 
-def against(trial: Trial, names: Sequence[str]) -> Trial:
-    """Return the trial with just these OOD sets: its own, or resized twins of its own."""
-    own = trial.ood_data
-    sets = {n: own.get(n) or without_antialiasing(own[n.removesuffix(SUFFIX)]) for n in names}
-    return replace(trial, ood_data=sets)
-
-
-def judged_pairs(judged: Pairs | None, pairs: Pairs) -> Pairs:
-    """Keep the ``judged`` pairs that are in ``pairs`` or are resized twins of one, or else all.
-
-    A profile judges sets that a user's ``pairs`` may lack, so only a misspelt set is refused.
-    """
-    judged = judged or {}
-    check_kind("judged", judged, {"id": ["ood"]})
-    sets = set_names({"pairs": pairs})
-    others = [name for name in chain(judged, *judged.values()) if name not in sets]
-    check_spelling("judged set", [name.removesuffix(SUFFIX) for name in others], sets)
-    kept = {
-        known: [ood for ood in oods if {ood, ood.removesuffix(SUFFIX)} & {*pairs.get(known, ())}]
-        for known, oods in judged.items()
-    }
-    return {known: oods for known, oods in kept.items() if oods} or pairs
-
-
-def with_judged_sets(trials: Iterable[Trial], judged: Pairs) -> list[Trial]:
-    """Put each trial's judged OOD sets first, and add those that are resized twins."""
-    return [against(trial, [*judged.get(trial.id, []), *trial.ood_data]) for trial in trials]
-
-
-def with_fewer_tests(trial: Trial, count: int | None) -> Trial:
-    """Keep the first ``count`` test images of each set, or all of them for ``None``."""
-    data, oods = limit_tests(trial.data, trial.ood_data, count)
+def on_one_pair(trial: Trial, ood: str, count: int | None) -> Trial:
+    """Keep one OOD set, and the first ``count`` test images of each side, or all for ``None``."""
+    data, oods = limit_tests(trial.data, {ood: trial.ood_data[ood]}, count)
     return replace(trial, data=data, ood_data=oods)
 
 
-def on_pairs(board: Scoreboard, pairs: Pairs) -> Scoreboard:
-    """Return a scoreboard of just the entries on these pairs, for reading."""
-    part = board.only()
-    part._entries = [e for e in part._entries if e.labels["ood"] in pairs.get(e.labels["id"], ())]
-    return part
-
-
-def low_data_trials(run: Run, setup: Setup, judged: Pairs) -> list[Trial]:
-    """Train on the run's ``low_data_share``. An epoch is then short, so there are more of them."""
+def low_data_trials(run: Run, setup: Setup) -> list[Trial]:
+    """Train on ``low_data_share`` of the images, or on ``low_data_images`` if that is more."""
     if setup.model:
         run.note(_SKIPPED)
         return []
-    given, low = run.parameters, []
-    for known, oods in judged.items():
-        share, usual = given["low_data_share"], setup.recipe_for(known)
-        few = setup.load(known, [])[0].train.thin(share)
-        steps = usual.epochs * max(1, len(few) // usual.batch_size)
-        factor = max(given["low_data_epochs_factor"], math.ceil(given["low_data_steps"] / steps))
-        trials = setup.trials({known: given["pairs"][known]}, given["seeds"], share, factor)
-        low += [against(trial, oods) for trial in trials]
+    given, low = run.parameters, list[Trial]()
+    for known, oods in given["pairs"].items():
+        least = min(1, given["low_data_images"] / len(setup.load(known, [])[0].train))
+        share = max(given["low_data_share"], least)
+        low += setup.trials({known: oods}, given["seeds"], share, given["low_data_epochs_factor"])
     return low
 
 
-def record_classifiers(run: Run, setup: Setup, full: Networks, low: list[Trial]) -> pd.DataFrame:
-    """Record the trials, and the OOD classes that an ID set has too. Return mean accuracies."""
-    cases = [(name, "full", trial) for name, trials in full.items() for trial in trials]
-    cases += [(setup.name, "low", trial) for trial in low]
-    rows, size = [], setup.image_size
-    for name, data, trial in cases:
-        run.used(trial, keep_checkpoint=data == "full")
-        whole = data == "full" and not trial.about
-        test = trial.activations(load_id(trial.id, size).test) if whole else trial.test
-        row = {"id": trial.id, "network": name, "data": data, "seed": trial.seed}
-        row["train_images"], row["features"] = trial.train.features.shape
-        row["train_accuracy"] = _accuracy(trial.train)
-        rows.append(row | {"test_images": len(test), "accuracy": _accuracy(test)})
-    models = run.table("models", pd.DataFrame(rows))
+def record_classifiers(run: Run, classifiers: Classifiers) -> pd.DataFrame:
+    """Record the OOD classes that an ID set has too, and return a row for each classifier."""
+    size = run.parameters["image_size"]
     removed = [
         (known, ood, name)
         for known, oods in run.parameters["pairs"].items()
         for ood in oods
-        for name in shared_classes(load(known, "test", size), load(ood, "ood", size))
+        for name in shared_classes(load(known, "test", size), load(original(ood), "ood", size))
     ]
     run.table("removed_classes", pd.DataFrame(removed, columns=["id", "ood", "label"]))
-    return pairs_figures.classifiers(models)
-
-
-def _accuracy(images: Activations) -> float:
-    return float((images.logits.argmax(1) == images.labels).double().mean())
+    rows = []
+    for trial, labels in classifiers.items():
+        run.used(trial, keep_checkpoint=True)
+        row = {"id": trial.id, **labels, "seed": trial.seed}
+        row["train_images"], row["features"] = trial.train.features.shape
+        row["train_accuracy"] = (trial.train.logits.argmax(1) == trial.train.labels).numpy().mean()
+        rows.append(row | {"test_images": len(trial.test), "accuracy": trial.accuracy})
+    return run.table("models", pd.DataFrame(rows))
 
 
 def enter_fine_tuned_pod(
-    run: Run, setup: Setup, board: Scoreboard, full: list[Trial], low: list[Trial], steps: int
+    run: Run, setup: Setup, board: Scoreboard, classifiers: Classifiers
 ) -> None:
-    """Enter POD after its fine-tuning, and with low data also after a quarter of the ``steps``.
-
-    If the last three quarters change little, still more would probably do the same.
-    """
-    for name, trials, length in [
-        ("pod_fine_tuned", full + low, steps),
-        ("pod_quarter_tuned", low, steps / 4),
-    ]:
-        tuned = setup.train(_pod_job(setup, trial, length) for trial in trials)
-        for trial, model in zip(trials, tuned, strict=True):
-            data = "low" if trial in low else "full"
-            _enter_pod(board, replace(trial, model=model), name, network=setup.name, data=data)
-    rungs = [("pod_quarter_tuned", "pod"), ("pod_fine_tuned", "pod_quarter_tuned")]
-    run.table("pod_budget", board.only(data="low").compare(rungs, by=[]))
+    """Fine-tune the classifiers that the study trained, and enter POD on each."""
+    given = run.parameters
+    chosen = [
+        trial
+        for trial, labels in classifiers.items()
+        if not trial.about and (labels["data"] == "low" or given["pod_with_full_data"])
+    ]
+    tuned = setup.train(_pod_job(setup, trial, given["pod_steps"]) for trial in chosen)
+    for trial, model in zip(chosen, tuned, strict=True):
+        _enter_pod(board, replace(trial, model=model), **classifiers[trial])
 
 
-def _pod_job(setup: Setup, trial: Trial, steps: float) -> Job:
+def _pod_job(setup: Setup, trial: Trial, steps: int) -> Job:
     size = min(64, setup.recipe_for(trial.id).batch_size)  # as the authors' 32 pairs have
     epochs = math.ceil(steps / max(1, len(trial.train) // size))
     changes = {"epochs": epochs, "batch_size": size, "learning_rate": 0.01, "schedule": "cosine"}
@@ -155,15 +115,15 @@ def _pod_job(setup: Setup, trial: Trial, steps: float) -> Job:
     return Job(start, trial.data.train, recipe, PairLoss(), trial.seed)
 
 
-def _enter_pod(board: Scoreboard, trial: Trial, name: str, **labels: Any) -> None:
+def _enter_pod(board: Scoreboard, trial: Trial, **labels: Any) -> None:
     """POD reads a ``PairNetwork``'s outputs. The accuracy is that of POD's nearest class."""
 
     def points(outputs: Activations) -> Activations:
         return Activations(features=outputs.logits, labels=outputs.labels, ids=outputs.ids)
 
     pod = POD().fit(points(trial.activations(trial.data.train.first_of_each_class(POD.per_class))))
-    right = (pod.predict(points(trial.test)) == trial.test.labels).numpy().mean()
-    board.record(trial, name, lambda test: pod.score(points(test)), accuracy=right, **labels)
+    labels["accuracy"] = (pod.predict(points(trial.test)) == trial.test.labels).numpy().mean()
+    board.record(trial, "pod_fine_tuned", lambda test: pod.score(points(test)), **labels)
 
 
 def seed_noise(board: Scoreboard) -> pd.DataFrame:
@@ -184,16 +144,17 @@ def seed_noise(board: Scoreboard) -> pd.DataFrame:
     return pd.DataFrame(found, columns=["group", "pair_sd", "seed_sd", "seed_share"])
 
 
-def compare_resizing(run: Run, full: Networks, pairs: Pairs, resized: Sequence[str]) -> Any:
+def compare_resizing(run: Run, setup: Setup, classifiers: Classifiers) -> Any:
     """Return the AUROC gained if the ``resized`` sets are shrunk without antialiasing, if any."""
-    board = Scoreboard()
-    for network, trials in full.items():
-        for trial in trials:
-            names = [ood for ood in pairs[trial.id] if ood in resized]
-            twins = {ood: without_antialiasing(trial.ood_data[ood]) for ood in names}
-            ways = {"antialiased": trial, "not antialiased": replace(trial, ood_data=twins)}
-            for way, name in product(ways if names else (), ["msp", "mahalanobis"]):
-                board.evaluate(against(ways[way], names), name, network=network, way=way)
+    board, ways = Scoreboard(), {"antialiased": "", "not antialiased": SUFFIX}
+    for known, oods in run.parameters["pairs"].items():
+        names = [ood for ood in oods if original(ood) in run.parameters["resized"]]
+        own = [t for t in classifiers if t.id == known and classifiers[t]["data"] == "full"]
+        for ood, way in product(names, ways):
+            [parts] = setup.load(known, [original(ood) + ways[way]])[1].values()
+            for trial, name in product(own, ["msp", "mahalanobis"]):
+                shrunk = replace(trial, ood_data={ood: parts})
+                board.evaluate(shrunk, name, network=classifiers[trial]["network"], way=way)
     if not len(board):
         return None
     run.table("resized", board.summary([*_PAIR, "way"]))
@@ -203,13 +164,12 @@ def compare_resizing(run: Run, full: Networks, pairs: Pairs, resized: Sequence[s
     return run.table("resizing", gains)[["network", "detector", "difference", "low", "high"]]
 
 
-def take_mahalanobis_apart(run: Run, full: Networks, judged: Pairs) -> pd.DataFrame:
+def take_mahalanobis_apart(run: Run, classifiers: Classifiers) -> pd.DataFrame:
     """Return the AUROCs of the distance's parts. Record what the features' length does to it."""
     board, rows = Scoreboard(), []
-    for network, trials in full.items():
-        for trial in trials:
-            if trial.id in judged:
-                rows += _enter_parts(board, trial, judged[trial.id], network)
+    for trial, labels in classifiers.items():
+        if labels["data"] == "full":
+            rows += _enter_parts(board, trial, labels["network"])
     parts = board.summary(_PAIR)
     parts = run.table("anatomy", parts[parts.detector != "mahalanobis_pp"])
     scaling = [("mahalanobis_pp", "mahalanobis")]
@@ -220,7 +180,7 @@ def take_mahalanobis_apart(run: Run, full: Networks, judged: Pairs) -> pd.DataFr
     return parts
 
 
-def _enter_parts(board: Scoreboard, trial: Trial, oods: Sequence[str], network: str) -> list[Any]:
+def _enter_parts(board: Scoreboard, trial: Trial, network: str) -> list[Any]:
     """Once whitened, the distance is Euclidean, and C class means span at most C - 1 directions."""
     fit = Gaussians.fit(trial.train.features, trial.train.labels)
     span = torch.linalg.svd(fit.means, full_matrices=False).Vh[: len(fit.means) - 1].T
@@ -236,145 +196,188 @@ def _enter_parts(board: Scoreboard, trial: Trial, oods: Sequence[str], network: 
         "mahalanobis_pp": create("mahalanobis_pp").fit(trial.train).score,
     }
     for name, score in scores.items():
-        board.record(trial, name, score, oods, network=network)
+        board.record(trial, name, score, network=network)
     length, distance = trial.test.features.norm(dim=1), fit.nearest(trial.test.features)
     other_share = float((distance - class_part(trial.test)).mean() / distance.mean())
     correlation = np.corrcoef(length, distance)[0, 1]
-    ratios = {ood: trial.ood[ood].features.norm(dim=1).mean() / length.mean() for ood in oods}
-    return [(network, trial.id, ood, other_share, float(ratios[ood]), correlation) for ood in oods]
+    ratios = {k: float(v.features.norm(dim=1).mean() / length.mean()) for k, v in trial.ood.items()}
+    return [(network, trial.id, ood, other_share, ratios[ood], correlation) for ood in ratios]
 
 
-def _record_matches(run: Run, board: Scoreboard, theirs: pd.DataFrame) -> pd.DataFrame:
-    """Play the paper's matches at default and tuned settings, as it does not say which it used."""
-    tuned = dict(zip(_DEFAULT, _TUNED, strict=True)) | {"pod": "pod_fine_tuned"}
-    is_pod = theirs.a == "pod"
-    either = pd.concat(
-        [theirs, theirs[~is_pod].replace(tuned), theirs[is_pod].replace({"a": tuned})]
-    )
-    matches = [*zip(either.a, either.b, strict=True), ("pod_fine_tuned", "pod")]
-    games = run.table("games", board.compare(matches, [*_PAIR, "data"]))
-    keys = ["network", "data", "a", "b"]
-    ahead = games.assign(ahead=games.difference > 0).groupby(keys, as_index=False).ahead.sum()
-    leads = board.compare(matches, ["network", "data"]).merge(ahead).merge(tally(games, keys))
-    leads = leads.merge(
-        either.melt(["a", "b"], var_name="data", value_name="published"), how="left"
-    )
-    run.table("matches", leads, keys, {"difference": ("low", "high")})
-    return games
+def pairs_ahead(games: pd.DataFrame) -> pd.Series:
+    """Count the pairs on which ``a`` is ahead, as the paper does, with a 95% interval.
+
+    ``games`` has a row for each trained network and pair. Each ID set adds its networks' mean
+    count, so the networks' margin is Welch's. That of the test images adds to it in squares: it
+    comes from the chance that other images would turn a lead, on all of a pair's networks at once.
+    """
+    ahead = (np.sign(games.difference) + 1) / 2
+    counts = ahead.groupby([games.id, games.network, games.seed]).sum().groupby("id")
+    variances, networks = counts.var() / counts.size(), 0.0
+    if total := variances.sum():
+        freedom = total**2 / (variances**2 / (counts.size() - 1)).sum()
+        networks = student_margin(total**0.5, freedom + 1)
+    chance = ndtr(1.96 * games.difference / (games.high - games.difference))
+    spreads = np.sqrt(chance * (1 - chance)).groupby([games.id, games.ood]).mean()
+    margin = np.hypot(networks, 1.96 * np.linalg.norm(spreads.fillna(0)))
+    count, pairs = counts.mean().sum(), len(spreads)
+    ends = {"low": max(0, count - margin), "high": min(pairs, count + margin)}
+    return pd.Series({"pairs": pairs, "ahead": count} | ends)
 
 
-def _record_openood(run: Run, board: Scoreboard) -> None:
-    """Set OpenOOD's AUROCs beside ours, on the sets that it calls near and far or our stand-ins."""
-    theirs = pd.DataFrame(published("openood_auroc"))
-    theirs = theirs.melt(["id", "detector"], var_name="group", value_name="published")
-    theirs = theirs.sort_values("id", kind="stable")[["id", "group", "detector", "published"]]
-    theirs["published"] /= 100
-    near = ["cifar10", "cifar100", "tiny_imagenet"]
-    near += [f"{name}_full" for name in near]
-    groups = {"near": near, "far": ["mnist", "svhn", "svhn_crops", "textures", "miniplaces"]}
-    ours = pd.concat(
-        board.summary(["network", "id"], f"data == 'full' and ood in {oods}").assign(group=group)
-        for group, oods in groups.items()
-    ).reindex(columns=["id", "group", *board.only(detector="msp").summary(["network"])])
-    beside = theirs.merge(ours.assign(id=ours.id.astype(str).str.removesuffix("_full")))
-    run.table("openood", beside, ["network", "id", "group", "detector"], {"auroc": ("low", "high")})
+def record_counts(run: Run, board: Scoreboard) -> pd.DataFrame:
+    """Play the paper's matches, at default and tuned settings. Return the overall counts."""
+    theirs = pd.DataFrame(published("tajwar_counts"))
+    theirs = pd.concat([theirs, theirs.replace(_TUNED)]).drop_duplicates()
+    matches = [*dict.fromkeys(zip(theirs.a, theirs.b, strict=True))]
+    matches += [("pod_fine_tuned", "mahalanobis"), ("pod_fine_tuned", "pod")]
+    games = run.table("games", board.compare(matches, [*_PAIR, "data", "seed"]))
+    each = games.assign(architecture=games.network.map(architecture))
+    keys = ["architecture", "data", "a", "b"]
+    groups = pd.concat([games.assign(architecture="All"), each], ignore_index=True)
+    counts = groups.groupby(keys, sort=False).apply(pairs_ahead, include_groups=False)
+    theirs = theirs.melt(["a", "b"], var_name="data", value_name="published")
+    counts = counts.reset_index().merge(theirs, how="left")
+    run.table("counts", counts, keys, {"ahead": ("low", "high")})
+    return counts[counts.architecture == "All"].drop(columns="architecture")
 
 
-def record_claims(run: Run, board: Scoreboard, judged: Pairs, classifiers: pd.DataFrame) -> None:
-    """Record the published figures beside ours, and a verdict for each claim and architecture."""
-    theirs, total = pd.DataFrame(published("tajwar_wins")), published("tajwar_setup")["pairs"]
-    judged_board, wins = on_pairs(board, judged), theirs.set_index(["a", "b"])
-    games = _record_matches(run, judged_board, theirs)
-    _record_openood(run, board)
-    classifiers = classifiers[classifiers.id.isin(judged)]
-    named = classifiers.network.map(pairs_figures.architecture)
-    architectures = classifiers.network.groupby(named, sort=False).agg(list)
-    ours, count = classifiers.network.iloc[0], sum(map(len, judged.values()))
+def _clarity(defeat: pd.Series) -> tuple[int, float]:
+    return ["loss", "tie", "win"].index(defeat.outcome), defeat.low
 
-    def fitted(networks: list[str], data: str) -> dict[str, bool]:
-        rows = classifiers[classifiers.network.isin(networks) & (classifiers.data == data)]
-        least = rows.train_accuracy.min()
-        return {f"with {data} data, 95% of the training images are right": least > 0.95}
 
-    cases = [(name, "default", _DEFAULT) for name in architectures.index]
-    for name, how, trio in [*cases, (named.iloc[0], "tuned", _TUNED)]:
-        duels = judged_board.only(data="full", network=architectures[name], detector=trio).compare()
-        defeat = least_defeat(duels)
-        winner, loser = plots.title(defeat.a), plots.title(defeat.b)
-        pair = f"{plots.set_name(defeat.id)} vs {plots.set_name(defeat.ood)}"
-        settled = defeat.won or set(duels.id) == set(judged)
+def clearest_defeats(board: Scoreboard, groups: Sequence[Sequence[str]]) -> pd.DataFrame:
+    """Judge, on each architecture, that in each group of detectors each is beaten somewhere.
+
+    A row is the weakest link: the largest defeat of the detector that loses least. One clear case
+    settles such a claim, and we search many for it, so each interval is made twice as wide.
+    """
+    networks, rows = board.metrics().network.drop_duplicates(), {}
+    for name, own in networks.groupby(networks.map(architecture), sort=False):
+        duels = [board.only(network=own, detector=group).compare() for group in groups]
+        rows[name] = min((least_defeat(one, stretch=2) for one in duels), key=_clarity)
+    table = pd.DataFrame(rows.values(), pd.Index(rows, name="architecture")).reset_index()
+    return table.drop(columns="won")
+
+
+def record_claims(run: Run, board: Scoreboard, models: pd.DataFrame, counts: pd.DataFrame) -> None:
+    """Give a verdict on each of the paper's claims, and on each uneven count of its draft table."""
+    several = {"there are several pairs": sum(map(len, run.parameters["pairs"].values())) > 1}
+    fitted = "every classifier is right on 95% of its training images"
+    full = several | {fitted: models.train_accuracy[models.data == "full"].min() > 0.95}
+    low = several | {fitted: models.train_accuracy.min() > 0.95}
+    counts = counts.set_index(["data", "a", "b"])
+    _claim_inconsistency(run, board.only(data="full"), full)
+    _claim_counts(run, counts, "full", full)
+    _claim_counts(run, counts, "low", low)
+    _claim_little_data(run, board, counts, low)
+
+
+def _claim_inconsistency(run: Run, board: Scoreboard, conditions: Conditions) -> None:
+    """The main claim in three readings. Each rests on the architecture that shows it best."""
+    none_best = "None of MSP, ODIN and Mahalanobis is best on all pairs"
+    readings: dict[str, tuple[str, Sequence[Sequence[str]]]] = {
+        "default": (f"{none_best}, at default settings.", [_DEFAULT]),
+        "tuned": (f"{none_best}, once tuned.", [[_TUNED.get(name, name) for name in _DEFAULT]]),
+        "pairwise": (
+            "Of MSP, ODIN, Mahalanobis and POD, none is always better than any other.",
+            [*combinations(_NAMES, 2)],
+        ),
+    }
+    tables = []
+    for reading, (words, groups) in readings.items():
+        tables.append(clearest_defeats(board, groups).assign(reading=reading))
+        case = max((row for _, row in tables[-1].iterrows()), key=_clarity)
+        pair = f"{plots.set_name(case.id)} vs {plots.set_name(case.ood)}"
         run.claim(
-            f"None of MSP, ODIN and Mahalanobis is best on all pairs ({name}, {how} settings).",
-            f"The main claim of Tajwar et al., on {total} pairs.",
-            f"AUROC points by which the least beaten ({loser}) trails {winner} on {pair}",
-            defeat,
-            _DIFFERS + " It does not say whether it reports default or tuned settings.",
-            source="tajwar2021",
-            conditions={
-                "there are several pairs": count > 1,
-                "every ID set is covered, or the covered ones settle it": settled,
-            },
+            words,
+            f"The main claim of Tajwar et al., on {published('tajwar_setup')['pairs']} pairs.",
+            f"The weakest link: AUROC of {plots.title(case.a)} less that of "
+            f"{plots.title(case.b)}, on {pair} ({case.architecture})",
+            case,
+            f"{_DIFFERS} We take the clearest architecture, and so double the interval."
+            + (_HOW_TUNED if reading == "tuned" else ""),
+            source=_SOURCE,
+            conditions=conditions,
+        )
+    keys = ["reading", "architecture"]
+    run.table("defeats", pd.concat(tables), keys, {"difference": ("low", "high")})
+
+
+def _claim_counts(run: Run, counts: pd.DataFrame, data: str, conditions: Conditions) -> None:
+    """Each count is judged at default settings, and its caveat gives that of tuned detectors."""
+    pairs = published("tajwar_setup")["pairs"]
+    amount, networks = _COUNTED[data]
+    for row in published("tajwar_counts"):
+        a, b, count = row["a"], row["b"], row[data]
+        if count < pairs / 2:
+            a, b, count = b, a, pairs - count
+        if count <= pairs / 2 + 1:  # about even, so the draft claims no lead
+            continue
+        caveat = f"{_DIFFERS} {networks}"
+        tuned = _ahead(counts, data, _TUNED.get(a, a), _TUNED.get(b, b))
+        if tuned and {a, b} & {*_TUNED}:
+            caveat += f" The draft may have tuned them, which gives us {tuned['ahead']:.1f} pairs."
+        run.claim(
+            f"With {amount} data, {_NAMES[a]} is usually ahead of {_NAMES[b]}.",
+            f"Ahead on {count} of {pairs} pairs, in a draft table of Tajwar et al.",
+            _SHARE,
+            _ahead(counts, data, a, b) or _SKIPPED,
+            caveat,
+            source=_SOURCE,
+            size=count / pairs - 0.5,
+            conditions=conditions,
         )
 
-    draft = f"of {total} pairs, in a draft table of Tajwar et al."
-    against_msp = games.query("data == 'full' and a == 'mahalanobis' and b == 'msp'")
-    for name, networks in architectures.items():
-        own = against_msp[against_msp.network.isin(networks)]
-        won, lost = (own.outcome == "win").sum(), (own.outcome == "loss").sum()
-        settled = len(own) == count or 2 * won > count or 2 * lost >= count
-        run.claim(
-            f"With full data, Mahalanobis is usually ahead of MSP ({name}).",
-            f"Ahead on {wins.full['mahalanobis', 'msp']} {draft}",
-            "Pairs on which it is ahead, in %",
-            _usually_ahead(own),
-            _DIFFERS + " Its Mahalanobis may have had input noise, tuned on the test pair.",
-            source="tajwar2021",
-            size=wins.full["mahalanobis", "msp"] / total,
-            conditions=fitted(networks, "full")
-            | {"every pair is covered, or the covered ones settle it": settled},
-        )
 
-    trained = not run.parameters["model"]
-    few = _DIFFERS + " Its share of the images is not known, and its network has more features."
+def _claim_little_data(
+    run: Run, board: Scoreboard, counts: pd.DataFrame, conditions: Conditions
+) -> None:
+    """The paper's reason for POD, and its remedy."""
+    given, setup = run.parameters, published("tajwar_setup")
+    theirs = pd.DataFrame(published("tajwar_counts")).set_index(["a", "b"])
+    before, after = theirs.loc["mahalanobis", "odin_no_noise"]
     shrinking_lead = {
         "data == 'full' and detector == 'mahalanobis'": 1,
         "data == 'full' and detector == 'odin_no_noise'": -1,
         "data == 'low' and detector == 'mahalanobis'": -1,
         "data == 'low' and detector == 'odin_no_noise'": 1,
     }
-    before, after = wins.loc["mahalanobis", "odin_no_noise"][["full", "low"]]
+    ours = board.only(network=given["network"])
     run.claim(
         "With little data, Mahalanobis loses ground to ODIN.",
-        f"From {before} down to {after} {draft}",
-        "Its mean lead in AUROC with full data, less that with low data",
-        judged_board.only(network=ours).contrast(shrinking_lead) if trained else _SKIPPED,
-        few,
-        source="tajwar2021",
-        conditions=fitted([ours], "full") | fitted([ours], "low"),
+        f"From {before} to {after} of {setup['pairs']} pairs, in a draft table of Tajwar et al.",
+        "Its mean lead in AUROC with full data, less that with little",
+        _SKIPPED if given["model"] else ours.contrast(shrinking_lead),
+        _DIFFERS + " So our full data are fewer too. The paper's share of the images is not known.",
+        source=_SOURCE,
+        conditions=conditions,
+        margin=MARGIN,
     )
-
-    pod = games.query("data == 'low' and a == 'pod_fine_tuned' and b == 'mahalanobis'")
-    last = [("pod_fine_tuned", "pod_quarter_tuned")]
-    converged = trained and abs(board.only(data="low").compare(last, []).difference[0]) < 0.01
+    long_enough = given["pod_steps"] >= setup["pod_steps"]
     run.claim(
-        "With little data, POD is usually ahead of Mahalanobis.",
-        f"Ahead on {wins.low['pod', 'mahalanobis']} {draft}",
-        "Pairs on which POD + fine-tune is ahead, in %",
-        _usually_ahead(pod) if trained else _SKIPPED,
-        few + " Our fine-tuning is shorter, and uses every pair in a batch.",
-        source="tajwar2021",
-        size=wins.low["pod", "mahalanobis"] / total,
-        conditions=fitted([ours], "low")
-        | {"the last three quarters of the fine-tuning move AUROC by under a point": converged},
+        "With little data, fine-tuned POD is usually ahead of Mahalanobis.",
+        "No figure. Tajwar et al. propose POD to improve on Mahalanobis with little data.",
+        _SHARE,
+        _ahead(counts, "low", "pod_fine_tuned", "mahalanobis") or _SKIPPED,
+        _DIFFERS + " Our fine-tuning uses every pair of images in a batch.",
+        source=_SOURCE,
+        conditions={
+            **conditions,
+            f"POD has the authors' {setup['pod_steps']:,} steps": long_enough,
+        },
     )
 
 
-def _usually_ahead(games: pd.DataFrame) -> dict[str, Any]:
-    """Judge the share of pairs won against a half. Its ends count ties as losses, and as wins."""
-    least, most = (games.outcome == "win").mean(), (games.outcome != "loss").mean()
-    outcome = "win" if least > 0.5 else "loss" if most <= 0.5 else "tie"
-    ahead = (games.difference > 0).mean()
-    return {"difference": ahead, "low": least, "high": most, "outcome": outcome}
+def _ahead(counts: pd.DataFrame, data: str, a: str, b: str) -> dict[str, Any]:
+    """Judge against a half the share of pairs on which ``a`` is ahead. Empty if they never met."""
+    for sign, key in [(1, (data, a, b)), (-1, (data, b, a))]:
+        if key in counts.index:
+            row = counts.loc[key]
+            lead, *ends = sign * (row[["ahead", "low", "high"]] / row.pairs - 0.5)
+            found = {"difference": lead, "low": min(ends), "high": max(ends)}
+            return found | {"outcome": outcome(ends), "ahead": (lead + 0.5) * row.pairs}
+    return {}
 
 
 # What the exercises are checked against.

@@ -1,24 +1,18 @@
 """What the chapter on pairs reads and draws from the stored tables."""
 
 from collections.abc import Mapping
+from math import nan
 
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from oodlib.plots.theme import BLACK, GREY, WIDTH, style, title
+from oodlib.plots import intervals
+from oodlib.plots.theme import BLACK, GREY, WIDTH, network_name, style, title
 
 
 def architecture(network: str) -> str:
-    """Name a network's architecture for a reader."""
-    names = {"densenet": "DenseNet", "resnet56": "ResNet-56"}
-    return names.get(network.partition("_cifar")[0], f"{network} network")
-
-
-def classifiers(models: pd.DataFrame) -> pd.DataFrame:
-    """Average the classifiers over their seeds, and add their training images for each feature."""
-    keys = [key for key in ("network", "id", "data") if key in models]
-    table = models.drop(columns="seed").groupby(keys, sort=False, as_index=False).mean()
-    return table.assign(per_feature=table.train_images / table.features)
+    """Name a network without the ID set that it was trained on."""
+    return network_name(network).partition(",")[0]
 
 
 def winners(summary: pd.DataFrame) -> pd.DataFrame:
@@ -40,3 +34,19 @@ def flip(summary: pd.DataFrame, titles: Mapping[str, str]) -> None:
         ax.set(title=words, ylim=(0, 104))
     axes[0].set_yticks([0, 50, 100], ["0", "guessing 50", "perfect 100"])
     axes[0].set_ylabel("AUROC")
+
+
+def tally(counts: pd.DataFrame) -> None:
+    """Draw on how many pairs ``a`` is ahead of ``b``: in the paper, and for us, tuned or not."""
+    plain = {"odin_no_noise": "odin", "odin_tuned": "odin", "mahalanobis_tuned": "mahalanobis"}
+    a, b = (counts[side].replace(plain).map(title) for side in "ab")
+    tuned = (counts.a + counts.b).str.contains("_tuned")
+    mark = tuned.map({False: "Ours, default", True: "Ours, tuned"})
+    ours = counts.assign(match=a + "\nover " + b, mark=mark)
+    theirs = ours[~tuned].assign(mark="Published", ahead=ours.published, low=nan, high=nan)
+    rows = pd.concat([theirs, ours])
+    rows[["ahead", "low", "high"]] /= 100  # so that a point is one pair
+    looks = {"Published": {"color": BLACK, "marker": "*"}}
+    ax = intervals(rows, "match", "mark", "ahead", looks=looks)
+    ax.axvline(counts.pairs.max() / 2, color=GREY, ls=":", zorder=0)
+    ax.set_xlabel(f"Pairs, of {counts.pairs.max():.0f}, on which the first is ahead")

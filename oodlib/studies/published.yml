@@ -5,46 +5,31 @@
 
 tajwar_setup:
   source: tajwar2021
-  where: The count of pairs is in the abstract, and the epochs of training in the authors' code.
-  figures: {pairs: 16, epochs: 200}
+  where: The count of pairs is in the abstract, and the rest in the authors' code, rounded.
+  figures: {pairs: 16, epochs: 200, pod_steps: 19500, temperatures: 4, noises: 11}
 
-tajwar_wins:
+tajwar_counts:
   source: tajwar2021
   where: >-
     Pairs on which a is ahead of b, with full and with low data, from a draft table in the authors'
     repository, which they later deleted. It does not say whether the detectors are tuned.
+    Its "CP" is POD without fine-tuning, by the repository's README.
   figures:
     - {a: odin_no_noise, b: msp, full: 14, low: 13}
     - {a: mahalanobis, b: msp, full: 14, low: 7}
     - {a: mahalanobis, b: odin_no_noise, full: 12, low: 3}
+    - {a: pod, b: msp, full: 13, low: 13}
+    - {a: pod, b: odin_no_noise, full: 12, low: 3}
     - {a: pod, b: mahalanobis, full: 4, low: 10}
 
 openood_auroc:
   source: zhang2023
-  where: AUROC (%) of post-hoc detectors on a ResNet-18, in the benchmark's results for version 1.5.
+  where: Near-OOD AUROC (%) on a ResNet-18, in the benchmark's results for version 1.5.
   figures:
-    - {id: cifar10, detector: msp, near: 88.03, far: 90.73}
-    - {id: cifar10, detector: max_logit, near: 87.52, far: 91.10}
-    - {id: cifar10, detector: energy, near: 87.58, far: 91.21}
-    - {id: cifar10, detector: gen, near: 88.20, far: 91.35}
-    - {id: cifar10, detector: odin, near: 82.87, far: 87.96}
-    - {id: cifar10, detector: react, near: 87.11, far: 90.42}
-    - {id: cifar10, detector: scale, near: 82.55, far: 86.39}
-    - {id: cifar10, detector: mahalanobis, near: 84.20, far: 89.72}
-    - {id: cifar10, detector: relative_mahalanobis, near: 89.80, far: 92.20}
-    - {id: cifar10, detector: vim, near: 88.68, far: 93.48}
-    - {id: cifar10, detector: knn, near: 90.64, far: 92.96}
-    - {id: cifar100, detector: msp, near: 80.27, far: 77.76}
-    - {id: cifar100, detector: max_logit, near: 81.05, far: 79.67}
-    - {id: cifar100, detector: energy, near: 80.91, far: 79.77}
-    - {id: cifar100, detector: gen, near: 81.31, far: 79.68}
-    - {id: cifar100, detector: odin, near: 79.90, far: 79.28}
-    - {id: cifar100, detector: react, near: 80.77, far: 80.39}
-    - {id: cifar100, detector: scale, near: 80.99, far: 81.42}
-    - {id: cifar100, detector: mahalanobis, near: 58.69, far: 69.39}
-    - {id: cifar100, detector: relative_mahalanobis, near: 80.15, far: 82.92}
-    - {id: cifar100, detector: vim, near: 74.98, far: 81.70}
-    - {id: cifar100, detector: knn, near: 80.18, far: 82.40}
+    - {id: cifar10, detector: msp, near: 88.03}
+    - {id: cifar10, detector: mahalanobis, near: 84.20}
+    - {id: cifar100, detector: msp, near: 80.27}
+    - {id: cifar100, detector: mahalanobis, near: 58.69}
 
 # fusion
 

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from oodlib._utils.names import check_name
+from oodlib.experiment.resizing import original
 from oodlib.experiment.validation import set_names
 from oodlib.results import Results
 
@@ -64,8 +65,8 @@ def narrowed(published: Results, part: Part, quick: Mapping[str, Any]) -> dict[s
     """Return the published parameters, less the sets, networks and seeds outside the part."""
     values = dict(published.parameters)
     ids, kept = _values(published, "id", part), _values(published, "network", part)
-    # An OOD set that the lab makes itself, such as a resized one, may need any of the others.
-    ood = part.get("ood") if part.get("ood") in set_names(values) else None
+    # An OOD set that the lab makes itself, such as a corrupted one, may need any of the others.
+    ood = part.get("ood") if original(part.get("ood", "")) in set_names(values) else None
     for name, value in published.parameters.items():
         if name in ("pairs", "backbone_pairs"):
             pairs = {k: [s for s in value[k] if ood in (s, None)] for k in value}

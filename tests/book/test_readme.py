@@ -21,9 +21,9 @@ def readme():
 
 
 def test_pairs(readme):
-    games = table("pairs", "comparisons").query("network.str.startswith('densenet')")
-    lead = 100 * games.query("a == 'msp' and b == 'mahalanobis'").difference
-    assert set(games.query("outcome == 'loss'").a) == set(games.a)
+    games = table("pairs", "games").query("network.str.startswith('densenet')")
+    lead = -100 * games.query("a == 'mahalanobis' and b == 'msp'").difference
+    assert claim("pairs", "at default settings").verdict.item() == "reproduced"
     assert f"distance by {lead.max():.0f} points on one" in readme
     assert f"and loses by {-lead.min():.0f} on another" in readme
 

@@ -256,8 +256,10 @@ def test_pairs_skips_what_trains_and_takes_any_form_of_detector(net, tmp_path):
     (tmp_path / "my_short.py").write_text(OWN_DETECTOR)
     entries = ["knn", {"knn": {"k": 5}}, "my_short:Short"]
     results = run_lab("pairs", pairs={"digits": ["letters"]}, detectors=entries, noises=[0.0])
-    assert list(results["claims"].verdict == "not tested") == [True, True, False, True, True]
-    assert list(results["claims"].conditions_failed[:2]) == ["there are several pairs"] * 2
+    claims = results["claims"]
+    assert set(claims.verdict) == {"not tested"}
+    assert claims.conditions_failed.str.startswith("there are several pairs").all()
+    assert list(claims.caveat.str.contains("skipped")) == list(claims.claim.str.contains("little"))
     assert results.record["seeds"] == [0] and "skipped" in results.record["notes"][0]
     aurocs = results["metrics"].set_index("detector").auroc
     assert "pod_fine_tuned" not in aurocs and aurocs["knn"] != aurocs["knn(k=5)"]

@@ -120,17 +120,23 @@ def test_recipes_follow_the_set():
 
 
 @pytest.mark.parametrize(
-    ("name", "floor"),
-    [("cifar10", 0.82), ("cifar100", 0.52), ("mnist", 0.98), ("fashion_mnist", 0.86)],
+    ("study", "name", "floor"),
+    [
+        ("fusion", "cifar10", 0.82),
+        ("fusion", "cifar100", 0.52),
+        ("fusion", "mnist", 0.98),
+        ("fusion", "fashion_mnist", 0.86),
+        ("pairs", "svhn_crops", 0.88),
+    ],
 )
 def test_the_published_checkpoints_serve_the_standard_profile(
-    name, floor, with_real_data, monkeypatch
+    study, name, floor, with_real_data, monkeypatch
 ):
     monkeypatch.delattr(training.loop, "run")
-    values = parameters.resolve("pairs", "standard", {})
+    values = parameters.resolve(study, "standard", {})
     setup = Setup(
         *(values[k] for k in ("network", "image_size", "epochs", "recipe", "test_images"))
     )
     found = list(setup.trials({name: []}, values["seeds"]))
-    assert {training.checkpoint(t.model).parent for t in found} == {project.published() / "models"}
+    assert all(training.checkpoint(t.model).is_relative_to(project.checkpoints()) for t in found)
     assert sum(trial.accuracy for trial in found) / 3 > floor

@@ -88,9 +88,6 @@ def test_the_published_leaderboard_is_that_of_the_published_runs_whatever_is_add
 
 def test_one_name_means_one_method_on_one_classifier(board):
     gaps = board["copies"].groupby(["study", "detector"]).largest_gap.max()
-    # As the README's limits say, the run of pairs under protocol 2 has ViM on uncentred logits.
-    if Results(project.published() / "pairs").record["protocol"] == 2:
-        assert gaps.pop(("pairs", "vim")) < 0.002
     assert gaps.max() < 0.001
 
 

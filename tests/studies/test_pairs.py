@@ -1,10 +1,9 @@
-from pathlib import Path
-
+import numpy as np
 import pandas as pd
 import pytest
-import yaml
+from scipy import stats
 
-from oodlib.experiment import Scoreboard
+from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.experiment.claims import least_defeat
 from oodlib.studies import pairs, pairs_figures
 
@@ -19,13 +18,6 @@ GAMES = pd.DataFrame(
     ],
     columns=["id", "ood", "a", "b", "difference", "margin"],
 ).eval("low = difference - margin \n high = difference + margin")
-
-
-def test_classifiers_are_averaged_over_seeds():
-    models = pd.DataFrame({"data": ["low", "low", "full"], "train_images": [20, 20, 200]})
-    models = models.assign(id="x", seed=[0, 1, 0], features=8, accuracy=[0.25, 0.75, 1])
-    found = pairs_figures.classifiers(models)[["data", "accuracy", "per_feature"]]
-    assert found.to_numpy().tolist() == [["low", 0.5, 2.5], ["full", 1, 25]]
 
 
 def test_each_pair_has_its_own_winner():
@@ -48,31 +40,65 @@ def test_a_stretched_interval_needs_a_clearer_defeat():
     assert (defeat.low, defeat.high) == pytest.approx((-0.6, 1.4))
 
 
-def test_an_ood_set_is_judged_only_with_its_own_id_set():
+def games(counts, margin=1e-9, pairs=5):
+    """For each ID set, on how many pairs each of its networks is ahead, by 0.1."""
+    rows = [
+        (known, "net", seed, ood, 0.1 if ood < count else -0.1)
+        for known, each in counts.items()
+        for seed, count in enumerate(each)
+        for ood in range(pairs)
+    ]
+    table = pd.DataFrame(rows, columns=["id", "network", "seed", "ood", "difference"])
+    return table.assign(high=table.difference + margin)
+
+
+def test_a_count_adds_each_id_sets_mean_with_welchs_interval():
+    x, y = [1, 2, 2, 3, 2, 4], [3, 3, 2]
+    found = pairs.pairs_ahead(games({"x": x, "y": y}))
+    welch = stats.ttest_ind(x, np.negative(y), equal_var=False).confidence_interval()
+    assert list(found) == pytest.approx([10, np.mean(x) + np.mean(y), *welch])
+
+
+def test_a_count_of_leads_that_other_images_could_turn_is_unsure():
+    assert list(pairs.pairs_ahead(games({"x": [8, 8]}, pairs=16))) == [16, 8, 8, 8]
+    tosses = pairs.pairs_ahead(games({"x": [8]}, margin=1e9, pairs=16))
+    assert tosses.high - 8 == pytest.approx(1.96 * stats.binom.std(16, 0.5))
+
+
+def test_equal_detectors_share_a_pair():
+    level = games({"x": [0]}, pairs=4).assign(difference=0.0, high=0.0)
+    assert list(pairs.pairs_ahead(level)) == [4, 2, 2, 2]
+
+
+def test_a_count_reads_the_same_from_either_side():
+    row = {"data": "low", "a": "pod", "b": "msp", "pairs": 16, "ahead": 4, "low": 2, "high": 6}
+    counts = pd.DataFrame([row]).set_index(["data", "a", "b"])
+    assert pairs._ahead(counts, "low", "pod", "msp")["outcome"] == "loss"
+    turned = {"difference": 0.25, "low": 0.125, "high": 0.375, "outcome": "win", "ahead": 12}
+    assert pairs._ahead(counts, "low", "msp", "pod") == turned
+    assert not pairs._ahead(counts, "full", "pod", "msp")
+
+
+def test_reversals_count_only_within_one_architecture():
+    winners = {"densenet_cifar10": "msp", "densenet_cifar100": "pod", "resnet20_cifar10": "pod"}
     board = Scoreboard()
-    for known in "ab":
-        for ood in "xy":
-            board.add([0, 1], [2, 3], range(4), id=known, ood=ood, detector="msp", seed=0)
-    found = pairs.on_pairs(board, {"a": ["x"], "b": ["y"]}).summary()
-    assert found[["id", "ood"]].to_numpy().tolist() == [["a", "x"], ["b", "y"]]
-    assert len(board) == 4
+    for network, winner in winners.items():
+        for name in ("msp", "pod"):
+            found = [2, 3] if name == winner else [-2, -1]
+            labels = {"id": network.partition("_")[2], "ood": "x", "network": network}
+            board.add([0, 1], found, range(4), detector=name, seed=0, **labels)
+    found = pairs.clearest_defeats(board, [["msp", "pod"]]).set_index("architecture").outcome
+    assert dict(found) == {"DenseNet": "win", "ResNet-20": "loss"}
 
 
-@pytest.mark.parametrize("judged", [{"digits": ["photos", "letterz"]}, {"letterz": ["photos"]}])
-def test_a_misspelt_judged_set_is_refused_by_name(judged):
-    with pytest.raises(ValueError, match="judged set 'letterz'"):
-        pairs.judged_pairs(judged, {"digits": ["letters", "photos"]})
-
-
-def test_the_standard_profile_judges_whichever_pairs_a_user_gives(tmp_path, monkeypatch):
-    monkeypatch.setenv("OODLIB_DATA", str(tmp_path))
-    profiles = yaml.safe_load((Path(__file__).parents[2] / "notebooks/profiles.yml").read_text())
-    standard = profiles["standard"]["pairs"]
-    judged, own = standard["judged"], {"digits": ["letters", "./mine"]}
-    assert pairs.judged_pairs(judged, standard["pairs"]) == judged
-    assert pairs.judged_pairs(judged, own) == pairs.judged_pairs(None, own) == own
-    assert pairs.judged_pairs(judged, {"cifar10": ["mnist", "celeba"]}) == {"cifar10": ["celeba"]}
-    assert pairs.judged_pairs({"digits": ["./mine", "./left_out"]}, own) == {"digits": ["./mine"]}
+@pytest.mark.parametrize("least", [0, 300, 10**6])
+def test_low_data_is_a_share_of_the_images_but_no_fewer_than_the_least(least, tmp_path):
+    given = {"pairs": {"digits": ["letters"]}, "seeds": [0], "output_dir": tmp_path / "run"}
+    given |= {"low_data_share": 0.1, "low_data_images": least, "low_data_epochs_factor": 1}
+    setup = Setup("tiny", 8, 1)
+    whole = len(setup.load("digits", [])[0].train)
+    [trial] = pairs.low_data_trials(Run("pairs", given), setup)
+    assert len(trial.data.train) == pytest.approx(min(whole, max(least, whole / 10)), abs=5)
 
 
 def test_gaps_that_change_only_with_the_pair_have_no_seed_noise():

@@ -125,7 +125,7 @@ def test_verify_reruns_with_exactly_the_published_entries(home, oodlib):
 
 
 def test_no_quick_setting_leaks_into_the_other_profiles():
-    assert parameters.resolve("pairs", "standard", {})["recipe"] == {}
+    assert parameters.resolve("fusion", "standard", {})["recipe"] == {}
     paper = parameters.resolve("ranks", "paper", {})
     assert paper["recipe"].keys() == {"learning_rate", "schedule", "weight_decay", "shift"}
     assert paper["alpha"] == {"cifar10_full": 0.8, "cifar100_full": 1.0}

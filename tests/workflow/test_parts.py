@@ -131,10 +131,16 @@ def test_a_part_that_was_not_published_is_refused_before_any_download(fetched, o
     assert not fetched
 
 
-@pytest.mark.parametrize("study", ["pairs", "fusion", "layers", "screening", "safety"])
+@pytest.mark.parametrize("study", ["fusion", "layers", "screening", "safety"])
 def test_a_pair_of_a_published_study_needs_no_other_download(study):
     quick = parameters.defaults(study)
     part = {"id": "mnist", "ood": "fashion_mnist"}
     values = parts.narrowed(Results(project.published() / study), part, quick)
     assert {*set_names(values)} - {*set_names(quick)} == {"mnist", "fashion_mnist"}
     assert {*parts.networks(values)} - {*parts.networks(quick)} == {values["network"]}
+
+
+def test_a_resized_set_needs_only_its_original():
+    part, published = {"id": "svhn_crops", "ood": "miniplaces_resized"}, project.published()
+    values = parts.narrowed(Results(published / "pairs"), part, parameters.defaults("pairs"))
+    assert set_names(values) == ["svhn_crops", "miniplaces"] and not values["published_networks"]
