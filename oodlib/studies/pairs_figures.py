@@ -43,10 +43,10 @@ def tally(counts: pd.DataFrame) -> None:
     tuned = (counts.a + counts.b).str.contains("_tuned")
     mark = tuned.map({False: "Ours, default", True: "Ours, tuned"})
     ours = counts.assign(match=a + "\nover " + b, mark=mark)
-    theirs = ours[~tuned].assign(mark="Published", ahead=ours.published, low=nan, high=nan)
+    theirs = ours[~tuned].assign(mark="Their draft", ahead=ours.published, low=nan, high=nan)
     rows = pd.concat([theirs, ours])
     rows[["ahead", "low", "high"]] /= 100  # so that a point is one pair
-    looks = {"Published": {"color": BLACK, "marker": "*"}}
+    looks = {"Their draft": {"color": BLACK, "marker": "*"}}
     ax = intervals(rows, "match", "mark", "ahead", looks=looks)
     ax.axvline(counts.pairs.max() / 2, color=GREY, ls=":", zorder=0)
     ax.set_xlabel(f"Pairs, of {counts.pairs.max():.0f}, on which the first is ahead")

@@ -26,6 +26,11 @@ def test_pairs(readme):
     assert claim("pairs", "at default settings").verdict.item() == "reproduced"
     assert f"distance by {lead.max():.0f} points on one" in readme
     assert f"and loses by {-lead.min():.0f} on another" in readme
+    counts = table("pairs", "counts").query("architecture == 'All' and data == 'full'")
+    counts = counts.query("b == 'msp'").set_index("a")
+    plain, tuned = counts.loc["mahalanobis"], counts.loc["mahalanobis_tuned"]
+    assert f"on {plain.ahead:.0f} of {plain.pairs} pairs of data sets" in readme
+    assert f"or {tuned.ahead:.1f} once it is tuned, against their {plain.published:.0f}." in readme
 
 
 def test_layers_and_discrepancy(readme):

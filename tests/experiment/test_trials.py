@@ -1,6 +1,7 @@
 import copy
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from oodlib._utils import project
 from oodlib.data import load_ood
 from oodlib.experiment import protocol
 from oodlib.experiment.trials import Setup, Trial
+from oodlib.studies import pairs
 from oodlib.workflow import parameters
 
 
@@ -126,6 +128,8 @@ def test_recipes_follow_the_set():
         ("fusion", "cifar100", 0.52),
         ("fusion", "mnist", 0.98),
         ("fusion", "fashion_mnist", 0.86),
+        ("pairs", "cifar10", 0.85),
+        ("pairs", "cifar100", 0.55),
         ("pairs", "svhn_crops", 0.88),
     ],
 )
@@ -140,3 +144,13 @@ def test_the_published_checkpoints_serve_the_standard_profile(
     found = list(setup.trials({name: []}, values["seeds"]))
     assert all(training.checkpoint(t.model).is_relative_to(project.checkpoints()) for t in found)
     assert sum(trial.accuracy for trial in found) / 3 > floor
+
+
+def test_the_published_checkpoints_serve_the_low_data_of_pairs(with_real_data, monkeypatch):
+    monkeypatch.delattr(training.loop, "run")
+    values = parameters.resolve("pairs", "standard", {})
+    setup = Setup(*(values[k] for k in ("network", "image_size", "epochs", "recipe")))
+    values |= {"pairs": {name: [] for name in values["pairs"]}, "low_data_share": 0.1}
+    found = pairs.low_data_trials(SimpleNamespace(parameters=values), setup)
+    assert len(found) == 9
+    assert all(training.checkpoint(t.model).is_relative_to(project.checkpoints()) for t in found)
