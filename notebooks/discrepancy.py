@@ -11,30 +11,31 @@
 #
 # Maximum classifier discrepancy (MCD), by Yu and Aizawa, trains two heads to disagree on a *pool*
 # of unlabelled images. In the paper that pool is the test set. In part one you write a small MCD.
-# Part two takes away what the pool knows about the test images, a step at a time.
+# Part two tests it on images that the pool knows less and less about.
 #
 # ## Parameters
 
 # %% tags=["parameters"]
-# Each ID set, with a near and a far OOD set. A path with a slash names a folder of your own images.
+# Each ID set, with its OOD sets. A path with a slash names a folder of your own images.
 pairs = {"digits": ["letters", "photos"]}
 seeds = [0, 1, 2]  # one classifier is trained for each ID set and seed
-network = "tiny"  # tiny, small, resnet18 or resnet34
+network = "tiny"  # tiny, small, wide, resnet18 or resnet34
 epochs = 6  # of the baseline classifier: one number, or one for each ID set
 test_images = 60  # the most to score from each set, and to put in a pool; None for all
 detectors = ["knn", "mahalanobis_pp"]  # baselines beside MSP, which always runs
 margin = 1.2  # the entropy gap that MCD asks for on the pool, in nats
-shares = [0.1]  # of OOD images in the pool, besides 0 and 0.5; first seed only
+shares = [0.1]  # of OOD images in the first pool, besides 0 and 0.5
 false_alarm_rate = 0.05  # for the threshold that is set on held-out ID images
 
 # Advanced
 image_size = 16
 recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
 retrain = False  # True trains again even where a stored checkpoint matches
+pool_count = 2  # the first this many OOD sets each fill a pool, and any others are only tested
 frozen_blocks = 2  # fine-tuning leaves this many blocks as they are; 0 trains everything
 fine_tuning_images = 384  # the most labelled ID images to fine-tune on
 fine_tuning = {"epochs": 2, "batch_size": 32, "learning_rate": 0.05}
-exposure_rungs = ["disjoint", "other_set"]  # where outlier exposure gets the same pool
+exposure_rungs = ["leak", "disjoint", "held_out", "other_set"]  # for the rival, outlier exposure
 output_dir = None  # by default runs/notebook/discrepancy
 
 # %%
@@ -114,7 +115,7 @@ def mcd_loss(model, labelled, pool):
     return errors + (margin - gap).relu()
 
 # %% [markdown]
-# To keep it quick, we train only the two heads. Every other image of each row goes into the pool.
+# To keep it quick, we train only the two heads. Every second image of both sets goes into the pool.
 
 # %%
 pool = torch.cat([known.features[::2], unknown.features[::2]])
@@ -162,76 +163,89 @@ for name in ["msp", "knn", "mahalanobis_pp"]:
 # %% [markdown]
 # ## Part two: the study
 #
-# We try five pools, the *rungs* of a ladder, and test them all on the same images. One rung keeps
-# the tested OOD classes out of its pool, so we test only the classes with an even label. The pools
-# must also be of one size, which the smallest supply of images sets.
-
-# %%
-def even(images):
-    return images[images.labels % 2 == 0]
-
-
-def odd(images):
-    return images[images.labels % 2 == 1]
-
-
-def narrow(trial):
-    sizes = [test_images, len(trial.data.test), len(trial.data.calibration) // 2]
-    for parts in trial.ood_data.values():
-        sizes += [len(even(parts.test)), len(even(parts.tuning)), len(odd(parts.tuning))]
-    n = min(size for size in sizes if size)
-    oods = {ood: replace(parts, test=even(parts.test)[:n]) for ood, parts in trial.ood_data.items()}
-    return replace(trial, data=replace(trial.data, test=trial.data.test[:n]), ood_data=oods)
-
-# %% [markdown]
-# The baselines need no pool, and give the figures to beat.
-
-# %%
-baselines = [narrow(trial) for trial in trials]
-board = Scoreboard()
-for trial in baselines:
-    run.used(trial)
-    for entry in ["msp", *detectors]:
-        board.evaluate(trial, label(entry), rung="none")
-
-# %% [markdown]
 # ### The pools
 #
-# `mix` drops the labels, and refuses a test image unless we ask for the leak by name. Below the
-# first rung, every pool has the same held-out ID images. Only its OOD images change.
+# The paper puts its test images into the pool. We do the same thing the other way round: we fill a
+# pool with images that are in no test part, and then score both the pool and the test parts.
+#
+# A pool holds as many ID as OOD images. Its ID images were held out of the classifier's
+# training. Its OOD images come from their set's training split, if it has one.
+# We keep every fourth OOD class out of it, to see later how MCD treats a class that it has not met.
 
 # %%
-def clean_pool(trial, *outliers):
-    size = len(trial.data.test)
-    tested = [trial.data.test, *(parts.test for parts in trial.ood_data.values())]
-    return mix([images[:size] for images in (trial.data.calibration, *outliers)], scored=tested)
+def pooled(images):
+    return images[images.labels % 4 != 3]
 
 
-def pools(trial, ood):
-    target, names = trial.ood_data[ood], list(trial.ood_data)
-    other = trial.ood_data[names[names.index(ood) - 1]]
-    tested = [trial.data.test, target.test]
-    rungs = {"leak": mix(tested, scored=tested, leak=True)}
-    rungs["disjoint"] = clean_pool(trial, even(target.tuning))
-    if len(odd(target.tuning)):  # a set with one class has none to hold out
-        rungs["held_out"] = clean_pool(trial, odd(target.tuning))
-    if other is not target:
-        rungs["other_set"] = clean_pool(trial, even(other.tuning))
-    rungs["id_only"] = clean_pool(trial)
-    return rungs
+def held_out(images):
+    return images[images.labels % 4 == 3]
+
+
+def pool_parts(trial):
+    """Return the ID images of every pool, and each pool's OOD images."""
+    known = study.not_spare(trial.data.calibration)[:test_images]
+    unknown = {ood: pooled(trial.ood_data[ood].tuning) for ood in pairs[trial.id][:pool_count]}
+    size = min(map(len, [known, *unknown.values()]))
+    return known[:size], {ood: images[:size] for ood, images in unknown.items()}
 
 # %% [markdown]
-# A *case* is one fine-tuning to be done. To save time the first blocks stay frozen, so we run them
-# once, and keep their outputs in place of the images. Only the first rung may hold test images.
+# ### The ladder
+#
+# Now we choose what to score. Each choice is a *rung*, and the pool knows less about the scored
+# images on each than on the one before. The first four rungs share their fine-tuned networks.
+#
+# | Rung | The pool holds |
+# |---|---|
+# | `leak` | the very images that are scored, as in the paper |
+# | `disjoint` | other images of the same classes |
+# | `held_out` | other classes of the same OOD set |
+# | `other_set` | another OOD set |
+# | `id_only` | no OOD image |
+#
+# A *case* is one rung for one classifier and OOD set. `mix` joins images and drops their labels.
 
 # %%
-frozen = [study.frozen(trial, frozen_blocks, fine_tuning_images) for trial in baselines]
-cases = []
-for trial in frozen:
-    for ood in trial.ood_data:
-        for rung, pool in pools(trial, ood).items():
-            cases.append(study.Case(trial, ood, rung, pool))
+def ladder(trial):
+    known, unknown = pool_parts(trial)
+    tested = [trial.data.test, *(parts.test for parts in trial.ood_data.values())]
+    pools = {ood: mix([known, images], scored=tested) for ood, images in unknown.items()}
+    for ood, parts in trial.ood_data.items():
+        alike = pooled(parts.test) if ood in pools else parts.test
+        usual = study.scoring(trial, ood, trial.data.test, alike, test_images)
+        if ood in pools:
+            yield study.Case(study.scoring(trial, ood, known, unknown[ood]), "leak", pools[ood])
+            yield study.Case(usual, "disjoint", pools[ood])
+        if ood in pools and len(new := held_out(parts.test)) > 1:
+            on_new = study.scoring(trial, ood, trial.data.test, new, test_images)
+            yield study.Case(on_new, "held_out", pools[ood])
+        if others := [name for name in pools if name != ood]:
+            yield study.Case(usual, "other_set", pools[others[0]])
+        yield study.Case(usual, "id_only", mix([known], scored=tested))
+
+# %% [markdown]
+# To save time the first blocks may stay frozen. Then we run them once, and keep their outputs in
+# place of the images. The table shows that only the first rung scores images of its pool.
+
+# %%
+trials = [study.with_training_splits(trial, pool_count) for trial in trials]
+frozen = [study.frozen(trial, frozen_blocks, fine_tuning_images) for trial in trials]
+cases = [case for trial in frozen for case in ladder(trial)]
 study.count_pools(run, cases)
+
+# %% [markdown]
+# The baselines need no pool, and give the figures to beat. We label them with the rung `none`, and
+# score them on the usual test images. Two rungs score other images, so MSP scores those too.
+
+# %%
+board = Scoreboard()
+for trial in trials:
+    run.used(trial)
+    for case in ladder(trial):
+        if case.rung in ("leak", "held_out"):
+            board.evaluate(case.trial, "msp", rung=case.rung)
+        elif case.rung == "id_only":
+            for entry in ["msp", *detectors]:
+                board.evaluate(case.trial, label(entry), rung="none")
 
 # %% [markdown]
 # ### MCD and a fair rival
@@ -252,19 +266,19 @@ def mcd(trial, pool):
 
 
 def fine_tune(method, cases):
-    """Return, for each case, its trial with the new model."""
+    """Return, for each case, its trial with the new model. Equal jobs are trained once."""
     models = setup.train(method(case.trial, case.pool) for case in cases)
     return {case: replace(case.trial, model=new) for case, new in zip(cases, models, strict=True)}
 
 
 tuned = fine_tune(mcd, cases)
 for case, after in tuned.items():
-    board.record(after, "mcd", study.score, [case.ood], rung=case.rung, sees=study.SEES[case.rung])
+    board.record(after, "mcd", study.score, rung=case.rung, sees=study.SEES[case.rung])
 
 # %% [markdown]
 # *Outlier exposure* also trains on extra images: it pushes their softmax towards uniform, and scores
 # with MSP. It gets the very same pool. With twice the epochs and half a pool image for each ID
-# image, it makes as many updates as MCD, and the table shows that they cost the same.
+# image, it makes as many updates as MCD on as many images. The table counts them.
 
 # %%
 def exposure(trial, pool):
@@ -277,9 +291,8 @@ rivals = [replace(case, detector="pool_exposure") for case in cases if case.rung
 exposed = fine_tune(exposure, rivals)
 for case, after in exposed.items():
     msp = create("msp").fit(after.activations(after.data.train[:8]))  # MSP learns nothing
-    sees = study.SEES[case.rung]
-    board.record(after, case.detector, msp.score, [case.ood], rung=case.rung, sees=sees)
-costs = study.cost(run, board, frozen, schedule)
+    board.record(after, case.detector, msp.score, rung=case.rung, sees=study.SEES[case.rung])
+costs = study.cost(run, frozen, schedule)
 costs
 
 # %% [markdown]
@@ -293,39 +306,47 @@ figures.ladder(run.table("summary", board.summary(["id", "ood", "rung"])))
 # Read each panel from the top down, and see where MCD crosses the dashed line, which is MSP. A thin
 # line is the 95% interval, and a pale band is the range over seeds.
 #
-# MCD's gain over MSP is the sum of three steps. The *leak* is what it loses when the pool holds
-# other images of the same kind. *Access* is what it then loses when the pool holds no OOD images.
-# The *method* is what is left over MSP. A step is a "win" only if its interval lies above zero.
+# MCD's gain over MSP is the sum of three steps. The *leak* is what it loses on other images of the
+# same kind. *Access* is what it then loses when the pool holds no OOD images. The *method* is what
+# is left over MSP. A step is a "win" only if its interval lies above zero.
 
 # %%
 steps = [("leak", "disjoint"), ("disjoint", "id_only"), ("id_only", "none")]
-board.only(detector=["mcd", "msp"]).compare(steps, label="rung")
+mcd_or_msp = "detector == 'mcd' or (detector == 'msp' and rung == 'none')"
+board.compare(steps, where=mcd_or_msp, label="rung")
 
 # %% [markdown]
 # ### How much of the pool must be OOD?
 #
-# Keep the disjoint pool's ID images, and take OOD images away. This uses the first seed only.
+# We take OOD images out of the first pool. Again we score the pool itself, and the test images.
 
-# %% mystnb={"image": {"alt": "AUROC of MCD against the share of OOD images in the pool, beside MSP, for each pair."}}
-def first_seed(trials):
-    return [trial for trial in trials if trial.seed == seeds[0]]
+# %% mystnb={"image": {"alt": "AUROC of MCD against the share of OOD images in the pool, beside MSP."}}
+def thinned(trial, share):
+    """Yield the cases of a pool with this share of OOD images, each with that pool's count."""
+    ood = pairs[trial.id][0]
+    known, unknown = pool_parts(trial)
+    few = unknown[ood][: math.ceil(len(known) * share / (1 - share))]
+    new = pooled(trial.ood_data[ood].test)
+    pool = mix([known, few], scored=[trial.data.test, new])
+    usual = study.scoring(trial, ood, trial.data.test, new, test_images)
+    yield study.Case(usual, "disjoint", pool), len(few)
+    if len(few) > 1:
+        yield study.Case(study.scoring(trial, ood, known, few), "leak", pool), len(few)
 
 
 mixes = {}
-for trial in first_seed(frozen):
-    for ood, parts in trial.ood_data.items():
-        for share in [0, *shares, 0.5]:
-            count = math.ceil(round(len(trial.data.test) * share / (1 - share), 6))
-            pool = clean_pool(trial, even(parts.tuning)[:count])
-            mixes[study.Case(trial, ood, "disjoint", pool)] = {"share": share, "outliers": count}
+for trial in frozen:
+    for share in [0, *shares, 0.5]:
+        for case, count in thinned(trial, share):
+            mixes[case] = {"rung": case.rung, "share": share, "outliers": count}
 
 diluted = Scoreboard()
 for case, after in fine_tune(mcd, mixes).items():
     sees = "target" if mixes[case]["outliers"] else "id"
-    diluted.record(after, "mcd", study.score, [case.ood], sees=sees, **mixes[case])
-for trial in first_seed(baselines):
-    diluted.evaluate(trial, "msp")
-figures.shares(run.table("shares", diluted.summary(["id", "ood", "share", "outliers"])))
+    diluted.record(after, "mcd", study.score, sees=sees, **mixes[case])
+    diluted.evaluate(case.trial, "msp", **mixes[case])
+by_share = run.table("shares", diluted.summary(["id", "ood", "rung", "share", "outliers"]))
+figures.shares(by_share[by_share.rung == "disjoint"])
 
 # %% [markdown]
 # Look for the share at which MCD passes MSP, if it does.
@@ -339,8 +360,8 @@ figures.shares(run.table("shares", diluted.summary(["id", "ood", "share", "outli
 figures.entropy_gaps(study.entropy_gaps(run, tuned), margin)
 
 # %% [markdown]
-# **The accuracy lost.** We compare each head with the classifier that it started from, on *spare*
-# ID images, which are in no pool. A positive entry is the share of them that was lost.
+# **The accuracy lost.** We compare each head with the classifier that it started from, on the
+# rung's ID images. A positive entry is the share of them that was lost.
 
 # %%
 lost = study.accuracy_lost(run, tuned | exposed)
@@ -348,7 +369,8 @@ lost.pivot_table("difference", ["id", "ood", "rung"], ["detector", "head"], sort
 
 # %% [markdown]
 # **A threshold.** AUROC needs none, but a user does. The paper suggests a score near 1. We also
-# *calibrate*: flag an image if at most `false_alarm_rate` of the spare images score as high.
+# *calibrate* on *spare* ID images, which are in no pool: flag an image if at most
+# `false_alarm_rate` of them score as high.
 
 # %% mystnb={"image": {"alt": "Shares of ID and OOD test images flagged by a fixed and by a calibrated threshold."}}
 figures.flagged(study.thresholds(run, tuned), false_alarm_rate)
@@ -362,7 +384,7 @@ figures.flagged(study.thresholds(run, tuned), false_alarm_rate)
 # One call sets these results against the published claims. It is bookkeeping, which you may skip.
 
 # %%
-study.record_claims(run, board, diluted, baselines[0], costs)
+study.record_claims(run, board, diluted, cases[0], costs)
 run.finish()
 run.claims[["claim", "value", "low", "high", "verdict"]]
 

@@ -107,7 +107,7 @@ pd.Series({"before the join": len(other), "after it": len(joined)}, name="rows")
 
 # %%
 PUBLISHED = "published"
-STUDIES = ["fusion", "pairs", "layers", "irreducible", "cures", "discrepancy", "ranks", "screening"]
+STUDIES = ["fusion", "pairs", "layers", "irreducible", "cures", "ranks", "screening"]
 runs = [(PUBLISHED, study.published_run(name)) for name in STUDIES]
 for folder in dict.fromkeys(map(str, own_runs)):
     if folder == PUBLISHED:
@@ -221,16 +221,15 @@ pretrained.groupby(["run", "network", "kind"]).detector.first().unstack()
 # ### Every other method
 #
 # Each study keeps a table `metrics`, with a row for each network, pair, detector and seed. Some have
-# more labels. `USUAL` gives a label's value in the study's usual setting, and those in `VARIANTS`
-# make another method of a detector. Any other label in a run of ours stops the lab.
+# more labels. `USUAL` gives a label's value in the study's usual setting. Any other label stops the
+# lab in a run of ours. In one of yours, it makes another method of a detector.
 
 # %%
 USUAL = {"pairs": {"data": "full"}, "screening": {"outliers": 100}}
-VARIANTS = ["rung"]
 tables = []
 for name, results in runs:
     source = results.record["study"]
-    table = study.entries(results, USUAL.get(source, {}), VARIANTS if name == PUBLISHED else None)
+    table = study.entries(results, USUAL.get(source, {}), strict=name == PUBLISHED)
     tables.append(table.assign(run=name, study=source))
 entries = pd.concat(tables, ignore_index=True)
 entries = entries.merge(best.drop(columns=["run", "leader"]), "left", on=PAIR)

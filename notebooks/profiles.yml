@@ -102,12 +102,16 @@ standard:
     diffusion_steps: 400
 
   discrepancy:
-    pairs: {cifar100: [tiny_imagenet, svhn_crops]}
-    test_images: 500
-    detectors: [odin, knn, mahalanobis_pp]
-    frozen_blocks: 4
-    fine_tuning_images: 9600
-    fine_tuning: {epochs: 2, batch_size: 64, learning_rate: 0.05}
+    # The paper's own pair comes first. CIFAR-100 is harder, which leaves a leak room to show.
+    pairs: {cifar10: [tiny_imagenet_resized, cifar100, miniplaces_resized]}
+    network: wide
+    epochs: 60
+    detectors: [knn, mahalanobis_pp]
+    # The authors' 7,800 updates and learning rate. Our pool is under a quarter of theirs, and our
+    # batch a quarter, so that each of its images is drawn about as often.
+    frozen_blocks: 0
+    fine_tuning_images: 20800
+    fine_tuning: {epochs: 6, batch_size: 32, learning_rate: 0.01}
     shares: [0.05]
 
   fusion:
@@ -392,13 +396,14 @@ paper:
     diffusion_steps: 100000
 
   discrepancy:
-    # The authors' schedule, on the whole network. They test on 9,000 images of each kind. Here a
-    # test set is no larger than the disjoint pool that it is compared with: 1,000 at most.
-    pairs: {cifar10_full: [tiny_imagenet_full, cifar100_full, svhn]}
+    # The authors' batch, and at least their updates. Their pool has 9,000 images of each kind. Ours
+    # is smaller, so each of its images is drawn more often.
+    pairs: {cifar10_full: [tiny_imagenet_resized, cifar100_full, svhn]}
     detectors: [odin, knn, mahalanobis_pp]
     frozen_blocks: 0
+    pool_count: 3
     fine_tuning_images: 50000
-    fine_tuning: {epochs: 10, batch_size: 128, learning_rate: 0.01}
+    fine_tuning: {epochs: 12, batch_size: 128, learning_rate: 0.01}
     exposure_rungs: [leak, disjoint, held_out, other_set, id_only]
     shares: [0.05, 0.1, 0.2]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from oodlib.data import IDData, OODData, load, load_ood, sources
+from oodlib.data import IDData, ImageSet, OODData, load, load_ood, sources
 
 #: ``tiny_imagenet_resized`` holds the images of ``tiny_imagenet``, shrunk without antialiasing.
 SUFFIX = "_resized"
@@ -16,15 +16,22 @@ def original(name: str) -> str:
     return stem if stem in known and name not in known else name
 
 
+def load_or_twin(name: str, split: str, size: int) -> ImageSet:
+    """Load a split. A twin is loaded at four times the size, and keeps one pixel of every 4 × 4."""
+    if name == original(name):
+        return load(name, split, size)
+    large = load(original(name), split, 4 * size)
+    return replace(large, name=name, images=large.images[:, :, 2::4, 2::4])
+
+
 def without_antialiasing(parts: OODData) -> OODData:
-    """Load the images again at four times their size, and keep one pixel of every 4 × 4."""
-    large = load(parts.test.name, "ood", 4 * parts.test.images.shape[-1])
-    pixels, name = large.images[:, :, 2::4, 2::4], parts.test.name + SUFFIX
-    twins = (
-        replace(part, name=name, images=pixels[torch.searchsorted(large.ids, part.ids)])
+    """Give each image the pixels of its resized twin."""
+    twins = load_or_twin(parts.test.name + SUFFIX, "ood", parts.test.images.shape[-1])
+    found = (
+        replace(part, name=twins.name, images=twins.images[torch.searchsorted(twins.ids, part.ids)])
         for part in (parts.tuning, parts.test)
     )
-    return OODData(*twins)
+    return OODData(*found)
 
 
 def load_ood_or_twin(name: str, known: IDData) -> OODData:

@@ -1,7 +1,8 @@
-"""What the ``discrepancy`` lab calls: one test set for all pools, side analyses and the claims."""
+"""What the ``discrepancy`` lab calls: the images of each rung, side analyses and the claims."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,21 @@ from oodlib import plots, training
 from oodlib._utils.names import check_name
 from oodlib.activations import Activations
 from oodlib.calibration import p_values
-from oodlib.data import IDData, ImageSet, OODData
+from oodlib.data import IDData, ImageSet, OODData, official
 from oodlib.experiment import Run, Scoreboard, Trial
+from oodlib.experiment.claims import MARGIN, OURS, against
+from oodlib.experiment.resizing import load_or_twin, original
 from oodlib.metrics import Estimate
-from oodlib.statistics import judge_mean, outcome, wilson
+from oodlib.statistics import judge_mean, wilson
 from oodlib.studies import published
 
+#: ``Run.claim``, with the caveat and the conditions filled in.
+Claim = Callable[..., None]
 #: What each rung's pool lets a method see.
 SEES = dict.fromkeys(["leak", "disjoint", "held_out"], "target")
 SEES |= {"other_set": "outliers", "id_only": "id"}
+#: The entries between which the ladder's steps are taken.
+_STEPS = "detector == 'mcd' or (detector == 'msp' and rung == 'none')"
 _KEYS = ["id", "ood", "rung", "detector"]
 _DIFFERENCE = {"difference": ("low", "high")}
 _PARTS = {("leak", "none"): "gain", ("leak", "disjoint"): "leak"}
@@ -30,13 +37,18 @@ _PARTS |= {("disjoint", "id_only"): "access", ("id_only", "none"): "method"}
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One fine-tuning: a classifier with its images, the OOD set to detect, a pool and a method."""
+    """One rung: a classifier with the pair of images to score, a pool and a method."""
 
     trial: Trial
-    ood: str
     rung: str
     pool: ImageSet
     detector: str = "mcd"
+
+    @property
+    def ood(self) -> str:
+        """The name of the OOD set that is scored."""
+        [name] = self.trial.ood_data
+        return name
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -54,6 +66,34 @@ def check_parameters(run: Run) -> None:
         raise ValueError(f"false_alarm_rate must be between 0 and 1, not {rate}.")
     if (count := run.parameters["fine_tuning_images"]) < 2:
         raise ValueError(f"fine_tuning_images must be at least 2, not {count}.")
+    if (count := run.parameters["pool_count"]) < 1:
+        raise ValueError(f"pool_count must be at least 1, not {count}.")
+
+
+def with_training_splits(trial: Trial, count: int) -> Trial:
+    """Add its training split, if it has one, to the tuning part of the first ``count`` OOD sets."""
+    oods = dict(trial.ood_data)
+    for name, parts in [*oods.items()][:count]:
+        if (stored := official.SETS.get(original(name))) and "train" in stored.splits:
+            more = load_or_twin(name, "train", parts.test.images.shape[-1])
+            more = more.select(parts.test.classes)
+            for taken in [*vars(parts).values(), *vars(trial.data).values()]:
+                more = more.without(taken)
+            oods[name] = replace(parts, tuning=ImageSet.concatenate([more, parts.tuning]))
+    return replace(trial, ood_data=oods)
+
+
+def not_spare(calibration: ImageSet) -> ImageSet:
+    """Return the held-out ID images that a pool may hold. The last fifth is spare."""
+    return calibration[: len(calibration) * 4 // 5]
+
+
+def scoring(
+    trial: Trial, ood: str, known: ImageSet, unknown: ImageSet, count: int | None = None
+) -> Trial:
+    """Return the trial with one pair, whose test images are the first ``count`` of these."""
+    parts = replace(trial.ood_data[ood], test=unknown[:count])
+    return replace(trial, data=replace(trial.data, test=known[:count]), ood_data={ood: parts})
 
 
 def frozen(trial: Trial, blocks: int, images: int) -> Trial:
@@ -81,21 +121,16 @@ def count_pools(run: Run, cases: Sequence[Case]) -> pd.DataFrame:
     return run.table("pools", pd.DataFrame(rows).drop(columns="detector").drop_duplicates())
 
 
-def cost(
-    run: Run, board: Scoreboard, trials: Sequence[Trial], schedule: Callable[[Trial], Any]
-) -> pd.DataFrame:
-    """Count the images that each method passes forward and backward, beyond the baseline's."""
+def cost(run: Run, trials: Sequence[Trial], schedule: Callable[[Trial], Any]) -> pd.DataFrame:
+    """Count MCD's updates, and the images that it passes forward and backward, on each ID set."""
     rows = []
     for trial in trials:
         plan, images = schedule(trial), len(trial.data.train)
         batches = max(1, images // plan.batch_size) * plan.epochs
         draws = batches * min(images, plan.batch_size)
-        blocks = list(trial.model.get_submodule("blocks").children())
-        rows.append((3 * draws, draws, 2 * batches, len(blocks)))
-    columns = ["training_images", "pool_draws", "updates", "trained_blocks"]
-    spent = pd.DataFrame(rows, columns=columns).mean().round().astype(int)
-    costs = dict.fromkeys(_baselines(board), 0 * spent) | {"mcd": spent, "pool_exposure": spent}
-    return run.table("cost", pd.DataFrame(costs).T.reset_index(names="detector"))
+        rows.append((trial.id, 2 * batches, 3 * draws, draws))
+    columns = ["id", "updates", "training_images", "pool_draws"]
+    return run.table("cost", pd.DataFrame(rows, columns=columns).drop_duplicates())
 
 
 def entropy_gaps(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
@@ -118,12 +153,12 @@ def entropy_gaps(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
 
 
 def accuracy_lost(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
-    """Compare each head with the classifier that it started from, on the spare ID images."""
+    """Compare each head with the classifier that it started from, on the rung's ID images."""
     rows = []
     for case, after in tuned.items():
-        old = _spare(case.trial)
+        old = case.trial.test
         was = (old.logits.argmax(1) == old.labels).double().numpy()
-        for head, logits in enumerate(_logits(_spare(after)), 1):
+        for head, logits in enumerate(_logits(after.test), 1):
             lost = was - (logits.argmax(1).cpu() == old.labels).numpy()
             rows.append(case.labels | {"head": head, "before": was.mean(), "lost": lost})
 
@@ -144,7 +179,7 @@ def thresholds(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
     """
     rows, keys = [], [*_KEYS, "images", "rule"]
     for case, after in tuned.items():
-        held_out = score(_spare(after))
+        held_out = score(after.calibration[len(not_spare(after.data.calibration)) :])
         for kind, scores in {"ID": score(after.test), "OOD": score(after.ood[case.ood])}.items():
             calibrated = p_values(scores, held_out) <= run.parameters["false_alarm_rate"]
             for rule, flagged in {"score above 1": scores > 1, "calibrated": calibrated}.items():
@@ -156,130 +191,125 @@ def thresholds(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
     return run.table("thresholds", rates, keys, {"rate": ("low", "high")})
 
 
-def _spare(trial: Trial) -> Activations:
-    """The calibration images that are in no pool."""
-    return trial.calibration[len(trial.data.test) :]
-
-
 def _logits(found: Activations) -> Sequence[torch.Tensor]:
     if isinstance(found.model, training.TwoHeads):
         return found.model.heads(found.features)
     return [found.logits]
 
 
-def _baselines(board: Scoreboard) -> list[str]:
-    return list(board.only(rung="none").metrics().detector.unique())
-
-
-def _parts(ladder: Scoreboard, by: list[str]) -> pd.DataFrame:
-    """Split MCD's gain over MSP into the steps between rungs."""
-    table = ladder.compare(list(_PARTS), by, label="rung")
-    table.insert(len(by), "part", [_PARTS[step] for step in zip(table.a, table.b, strict=True)])
+def _parts(board: Scoreboard) -> pd.DataFrame:
+    """Split the distance from MSP on new images to MCD on its own pool into steps."""
+    table = board.compare(list(_PARTS), where=_STEPS, label="rung")
+    table.insert(2, "part", [_PARTS[step] for step in zip(table.a, table.b, strict=True)])
     return table.drop(columns=["a", "b"])
 
 
 def _matches(board: Scoreboard) -> pd.DataFrame:
-    """Play each method on each pool against the baselines, and MCD against outlier exposure."""
-    tables, baselines = [], _baselines(board)
-    for row in board.only(rung=list(SEES)).summary(["id", "ood", "rung"]).itertuples():
-        rivals = [*baselines, "pool_exposure"] if row.detector == "mcd" else baselines
-        entries = board.only(id=row.id, ood=row.ood, rung=[row.rung, "none"])
-        tables.append(entries.compare([(row.detector, rival) for rival in rivals]))
-        tables[-1].insert(2, "rung", row.rung)
+    """Play MCD and outlier exposure against every other detector that scored the same images."""
+    tables, methods = [], ["mcd", "pool_exposure"]
+    for row in board.only(detector=methods).summary(["id", "ood", "rung"]).itertuples():
+        rungs = [row.rung] if row.rung in ("leak", "held_out") else [row.rung, "none"]
+        games = board.only(id=row.id, ood=row.ood, rung=rungs).compare()
+        tables.append(games[games.a == row.detector].assign(rung=row.rung))
     return pd.concat(tables)
 
 
 def record_claims(
-    run: Run, board: Scoreboard, diluted: Scoreboard, trial: Trial, costs: pd.DataFrame
+    run: Run, board: Scoreboard, diluted: Scoreboard, first: Case, costs: pd.DataFrame
 ) -> None:
-    """Judge each claim, as a mean over the pairs unless it names one."""
-    given, ladder = run.parameters, board.only(detector=["mcd", "msp"])
-    run.table("parts", _parts(ladder, ["id", "ood"]), ["id", "ood", "part"], _DIFFERENCE)
-    parts = run.table("mean_parts", _parts(ladder, []), ["part"], _DIFFERENCE).set_index("part")
-    run.table("steps", board.only(detector="mcd").compare(label="rung"))
-    run.table("matches", _matches(board), ["id", "ood", "rung", "a", "b"], _DIFFERENCE)
-
-    paper, code = published("mcd_results"), published("mcd_code")
-    updates, whole = costs.updates.max(), given["frozen_blocks"] == 0
-    setup = (
-        f"We fine-tune {'the whole network' if whole else 'only the last blocks'} of our "
-        f"{given['network']} network for {updates:,} updates, on other OOD sets than the paper's. "
-        f"The authors' code makes about {code['updates']:,}, on a whole DenseNet."
-    )
-    as_theirs = {
-        "the whole network is fine-tuned": whole,
-        "for at least half of the authors' updates": 2 * updates >= code["updates"],
+    """Judge every claim under the same conditions. The first pair stands for the paper's."""
+    given, code = run.parameters, published("mcd_code")
+    parts = run.table("parts", _parts(board), ["id", "ood", "part"], _DIFFERENCE)
+    matches = run.table("matches", _matches(board), ["id", "ood", "rung", "a", "b"], _DIFFERENCE)
+    conditions = {
+        "the whole network is fine-tuned": given["frozen_blocks"] == 0,
+        f"it gets the authors' {code['updates']:,} updates": costs.updates.min() >= code["updates"],
     }
-    images = 2 * len(trial.data.test)
-    size = f"Our pools hold up to {images:,} images, and the paper's {code['pool_images']:,}. "
-
-    # "Almost perfect" is read as an AUROC above 99, over the whole interval.
-    for row in board.only(detector="mcd", rung="leak").summary().itertuples():
-        ends = {"low": row.low - 0.99, "high": row.high - 0.99}
-        pair = f"{plots.set_name(row.id)} vs {plots.set_name(row.ood)}"
-        run.claim(
-            f"With the test set as its pool, MCD is almost perfect on {pair}.",
-            f"AUROC of {paper['least_auroc']} to {paper['most_auroc']}, in Yu and Aizawa.",
-            "AUROC less 99",
-            ends | {"difference": row.auroc - 0.99, "outcome": outcome([*ends.values()])},
-            setup,
-            source="yu2019",
-            conditions=as_theirs,
-        )
-
-    # A leak can show only on a pair where MCD gains something, and has room to gain more.
-    disjoint = board.only(detector="mcd", rung="disjoint").summary().auroc
-    room = disjoint.between(board.only(detector="msp").summary().auroc + 0.02, 0.98)
-    review = "No figure. A review of the paper objects to the leak, and asks for these controls."
-    gain, leak = 100 * parts.difference[["gain", "leak"]]
-    run.claim(
-        "Most of MCD's gain over MSP is the leak.",
-        review,
-        f"The leak ({leak:+.1f}) less half of the gain ({gain:+.1f})",
-        ladder.contrast({"rung == 'leak'": 0.5, "rung == 'disjoint'": -1, "rung == 'none'": 0.5}),
-        size + "Longer training may memorise more of the pool, and so may a larger network.",
-        source="mcd_review",
-        conditions={"on some pair MCD gains 2 points and stays under 98": room.any()} | as_theirs,
+    batch = 2 * costs.pool_draws.iloc[0] // costs.updates.iloc[0]
+    caveat = (
+        f"The paper pretrains a DenseNet with both heads, and has a pool of "
+        f"{code['pool_images']:,} images. We add a head to our {given['network']} network, and "
+        f"have a pool of {len(first.pool):,}, in batches of {batch}."
     )
-    run.claim(
+    claim = partial(run.claim, caveat=caveat, conditions=conditions)
+    as_in_paper = {"id": first.trial.id, "ood": first.ood, "rung": "leak"}
+    _claim_paper(claim, board.only(**as_in_paper), diluted.only(**as_in_paper))
+    _claim_controls(partial(claim, margin=MARGIN), parts)
+    _claim_rivals(partial(claim, margin=MARGIN), matches[matches.id == first.trial.id], first.ood)
+
+
+def _pair(row: Any) -> str:
+    return f"{plots.set_name(row.id)} vs {plots.set_name(row.ood)}"
+
+
+def _claim_paper(claim: Claim, board: Scoreboard, diluted: Scoreboard) -> None:
+    """As in the paper, these score the pool itself."""
+    paper = published("mcd_results")
+    [row] = board.only(detector="mcd").summary().itertuples()
+    claim(
+        "With the test set as its pool, MCD is almost perfect.",
+        f"AUROC of {paper['least_auroc']} to {paper['most_auroc']}, in Yu and Aizawa.",
+        f"AUROC on {_pair(row)}, where almost perfect is over 99",
+        against(row.auroc, row.low, row.high, 0.99),
+        source="yu2019",
+    )
+    gains = diluted.compare([("mcd", "msp")], ["share"]).sort_values("share")
+    gains = gains[gains.share <= paper["few_ood"] / paper["among_id"]]
+    claim(
+        "MCD still works when few of the pool's images are OOD.",
+        f"It works with {paper['few_ood']:,} OOD images among {paper['among_id']:,} ID ones, "
+        "in Yu and Aizawa.",
+        f"Its AUROC less that of MSP, on a pool of {_pair(row)} with at most that share",
+        gains.iloc[-1] if len(gains) else "No pool has so small a share of OOD images.",
+        source="yu2019",
+        margin=MARGIN,
+    )
+
+
+def _claim_controls(claim: Claim, parts: pd.DataFrame) -> None:
+    """The review objects to the paper's pair. What happens on any other is our own question."""
+    review = "No figure. A review objects that the pool is the test set, and asks for this control."
+    for place, (_, row) in enumerate(parts[parts.part == "leak"].iterrows()):
+        claim(
+            f"On {_pair(row)}, training on the test images inflates MCD's AUROC.",
+            "" if place else review,
+            "AUROC on the pool's own images, less that on other images of the same classes",
+            row,
+            source=OURS if place else "mcd_review",
+        )
+    row = parts[parts.part == "access"].iloc[0]
+    claim(
         "MCD's gain comes from access to OOD data.",
-        review,
-        "AUROC with a disjoint pool, less that with an ID-only pool",
-        parts.loc["access"],
-        setup,
-        source="mcd_review",
+        "",
+        f"AUROC with a disjoint pool, less that with an ID-only pool, on {_pair(row)}",
+        row,
+        source=OURS,
     )
-    if carried := [known for known, oods in given["pairs"].items() if len(oods) > 1]:
-        run.claim(
-            "MCD still beats MSP when its pool holds another OOD set.",
-            "OpenOOD v1.5 has MCD ahead of MSP on CIFAR-10, and behind it on CIFAR-100.",
-            "AUROC with another OOD set in the pool, less that of MSP",
-            ladder.only(id=carried).compare([("other_set", "none")], [], label="rung").iloc[0],
-            "Our other set is the other pair's, so it is unlike the target. " + size,
-            source="zhang2023",
-        )
-    if "disjoint" in given["exposure_rungs"]:
-        openood = published("openood_pool_methods")
-        run.claim(
-            "Given the same disjoint pool, MCD beats outlier exposure.",
-            "OpenOOD v1.5 has outlier exposure ahead on CIFAR-10: "
-            f"{openood['outlier_exposure_near']:.1f} against {openood['mcd_near']:.1f} "
-            "on near OOD.",
-            "AUROC of MCD less that of outlier exposure",
-            board.only(rung="disjoint").compare([("mcd", "pool_exposure")], []).iloc[0],
-            "Outlier exposure is meant for a pool of outliers only, and half of this one is ID.",
-            source="ours",
-        )
-    if least := min(given["shares"], default=0):
-        run.claim(
-            "MCD still works when few of the pool's images are OOD.",
-            f"It works with {paper['few_ood']:,} OOD images among {paper['among_id']:,} ID ones, "
-            "in Yu and Aizawa.",
-            f"AUROC with a disjoint pool that is {least:.0%} OOD, less that of MSP, on one seed",
-            diluted.contrast({f"share == {least}": 1, "detector == 'msp'": -1}),
-            "The paper's pool is its test set. " + size + "So the same share is far fewer images.",
-            source="yu2019",
-        )
+
+
+def _claim_rivals(claim: Claim, matches: pd.DataFrame, first_pool: str) -> None:
+    """OpenOOD fills the pool from Tiny ImageNet and tests on CIFAR-100, as our second pair does."""
+    openood, games = published("openood_pool_methods"), matches[matches.a == "mcd"]
+    carried = games[(games.rung == "other_set") & (games.b == "msp") & (games.ood != first_pool)]
+    where = "".join(f", on {_pair(row)}" for row in carried[:1].itertuples())
+    claim(
+        "MCD still beats MSP when its pool holds another OOD set.",
+        f"{openood['mcd_near']:.1f} against {openood['msp_near']:.1f} on near OOD for CIFAR-10, "
+        "in OpenOOD v1.5, whose loss is not the authors'. For CIFAR-100 it is behind.",
+        f"Its AUROC with {plots.set_name(first_pool)} in the pool, less that of MSP{where}",
+        carried.iloc[0] if len(carried) else "There is only one OOD set.",
+        source="zhang2023",
+        size=(openood["mcd_near"] - openood["msp_near"]) / 100,
+    )
+    rivalry = games[(games.rung == "disjoint") & (games.b == "pool_exposure")]
+    claim(
+        "Given the same disjoint pool, MCD beats outlier exposure.",
+        "OpenOOD v1.5 has outlier exposure ahead on CIFAR-10: "
+        f"{openood['outlier_exposure_near']:.1f} against {openood['mcd_near']:.1f} on near OOD.",
+        f"AUROC of MCD less that of outlier exposure, against {plots.set_name(first_pool)}",
+        rivalry.iloc[0] if len(rivalry) else "Outlier exposure did not run on that rung.",
+        source=OURS,
+    )
 
 
 def pool_loss(first: np.ndarray, second: np.ndarray, margin: float) -> float:

@@ -13,7 +13,7 @@ from oodlib.plots.theme import BLACK, GREY, ID, OOD, WIDTH, pair_names, style
 
 #: The pools, from the one that knows the most about the test images to none at all.
 RUNGS = {
-    "leak": "The test images",
+    "leak": "The scored images",
     "disjoint": "Other images, same classes",
     "held_out": "Other classes, same OOD set",
     "other_set": "Another OOD set",
@@ -55,7 +55,7 @@ def ladder(summary: pd.DataFrame) -> None:
     """Draw each detector's AUROC on each ``rung``, with a dashed line at MSP's."""
 
     def of_msp(rows: pd.DataFrame) -> float:
-        return 100 * rows.auroc[rows.detector == "msp"].mean()
+        return 100 * rows.auroc[(rows.detector == "msp") & (rows.rung == "none")].mean()
 
     _by_rung(summary, "detector", "auroc", "AUROC (%)", of_msp)
 
@@ -79,15 +79,10 @@ def flagged(rates: pd.DataFrame, target: float) -> None:
 
 
 def shares(summary: pd.DataFrame) -> None:
-    """Draw AUROC against the ``share`` of OOD images. A detector with no share is a level line."""
+    """Draw each detector's AUROC against the ``share`` of OOD images in the pool."""
     for ax, rows in _panels(summary, 2.4):
         for name, own in rows.sort_values("share").groupby("detector", sort=False):
             look = style(name)
-            if own.share.isna().all():
-                level = 100 * own.iloc[0][["auroc", "low", "high"]].astype(float)
-                ax.axhline(level.auroc, color=look["color"], ls="--", lw=0.9, label=look["label"])
-                ax.axhspan(level.low, level.high, color=look["color"], alpha=0.12, lw=0)
-            else:
-                ax.vlines(100 * own.share, 100 * own.low, 100 * own.high, look["color"], lw=1.1)
-                ax.plot(100 * own.share, 100 * own.auroc, lw=1, ms=4.5, **look)
+            ax.vlines(100 * own.share, 100 * own.low, 100 * own.high, look["color"], lw=1.1)
+            ax.plot(100 * own.share, 100 * own.auroc, lw=1, ms=4.5, **look)
         ax.set(xlabel="OOD images in the pool (%)", ylabel="AUROC (%)")

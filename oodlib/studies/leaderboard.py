@@ -1,6 +1,6 @@
 """The ``leaderboard`` study: the tables of unlike runs in one form, so that they can be joined."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,28 +36,24 @@ def networks(results: Results, table: pd.DataFrame) -> pd.Series:
     return names.where(ours, f"{model['name']} {model['digest'][:8]}")
 
 
-def entries(
-    results: Results, usual: Mapping[str, Any], variants: Collection[str] | None = None
-) -> pd.DataFrame:
+def entries(results: Results, usual: Mapping[str, Any], strict: bool = False) -> pd.DataFrame:
     """Return a run's ``metrics``, with the columns ``network``, ``variant`` and ``usual``.
 
     Args:
         results: The run.
         usual: The value that each of these labels has in the study's usual setting.
-        variants: The other labels that the run may have, whose values make up a row's variant. Any
-            further label is refused, since we could not say what it means. ``None`` allows all.
+        strict: Refuse any further label. Otherwise their values make up a row's variant.
     """
     table = results["metrics"]
     keys = results.record.get("declarations", {}).get("metrics", {}).get("keys", [])
     others = [key for key in keys if key not in {*_ENTRY, *NETWORK_LABELS, *DESCRIPTIONS, *usual}]
-    if variants is not None and (unknown := [key for key in others if key not in variants]):
+    if strict and others:
         raise ValueError(
-            f"The table metrics of {results.folder} has the label {unknown[0]!r}, which the "
-            "leaderboard does not know. In its notebook, add it to USUAL or to VARIANTS."
+            f"The table metrics of {results.folder} has the label {others[0]!r}, which the "
+            "leaderboard does not know. In its notebook, add it to USUAL."
         )
     if missing := [name for name in [*_ENTRY, "auroc"] if name not in table]:
         raise ValueError(f"The table metrics of {results.folder} has no column {missing[0]!r}.")
-    others += [name for name in variants or () if name in table and name not in others]
     settings = {label: value for label, value in usual.items() if label in table}
     # Under its ImageNet head, a backbone is another classifier than under the ID set's head.
     names, family = networks(results, table), table.reindex(columns=["family"]).family

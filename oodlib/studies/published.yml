@@ -128,4 +128,4 @@ mcd_code:
 openood_pool_methods:
   source: zhang2023
   where: Near-OOD AUROC (%) on CIFAR-10, in the benchmark's results for version 1.5.
-  figures: {mcd_near: 91.03, outlier_exposure_near: 94.82}
+  figures: {msp_near: 88.03, mcd_near: 91.03, outlier_exposure_near: 94.82}

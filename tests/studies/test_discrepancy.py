@@ -1,7 +1,10 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
+import torch
 
+from oodlib.experiment import Setup, Trial
+from oodlib.studies import discrepancy
 from oodlib.studies import discrepancy_figures as figures
 
 
@@ -20,4 +23,20 @@ def test_the_ladder_puts_each_auroc_on_its_own_rung_and_pair():
     names = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     (marks,) = (line for line in figure.axes[1].lines if line.get_label() == "MCD")
     found = {names[round(y)]: x for x, y in marks.get_xydata()}
-    assert found == pytest.approx({"The test images": 91, "ID images only": 61})
+    assert found == pytest.approx({"The scored images": 91, "ID images only": 61})
+
+
+def test_a_training_split_adds_only_new_images_of_the_classes_that_are_tested(with_real_data):
+    names = ["tiny_imagenet_resized", "svhn_crops"]
+    before = Trial("cifar10", 0, torch.nn.Identity(), *Setup().load("cifar10", names))
+    after = discrepancy.with_training_splits(before, count=1)
+    old, new = before.ood_data[names[0]], after.ood_data[names[0]]
+    assert len(new.tuning) > len(old.tuning) + 3000 and new.test is old.test
+    assert new.tuning.classes == old.test.classes and len(old.test.classes) < 200
+    assert not torch.isin(new.tuning.ids, new.test.ids).any()
+    assert after.ood_data["svhn_crops"] is before.ood_data["svhn_crops"]
+
+    def grain(images):
+        return images.images.float().diff(dim=-1).abs().mean().item()
+
+    assert grain(new.tuning[:3000]) == pytest.approx(grain(old.test), rel=0.05)
