@@ -35,6 +35,7 @@ pool_count = 2  # the first this many OOD sets each fill a pool, and any others 
 frozen_blocks = 2  # fine-tuning leaves this many blocks as they are; 0 trains everything
 fine_tuning_images = 384  # the most labelled ID images to fine-tune on
 fine_tuning = {"epochs": 2, "batch_size": 32, "learning_rate": 0.05}
+other_learning_rates = [0.01]  # each method tries these too, and keeps the best on spare images
 exposure_rungs = ["leak", "disjoint", "held_out", "other_set"]  # for the rival, outlier exposure
 output_dir = None  # by default runs/notebook/discrepancy
 
@@ -169,7 +170,8 @@ for name in ["msp", "knn", "mahalanobis_pp"]:
 # pool with images that are in no test part, and then score both the pool and the test parts.
 #
 # A pool holds as many ID as OOD images. Its ID images were held out of the classifier's
-# training. Its OOD images come from their set's training split, if it has one.
+# training. Its OOD images come from their set's training split, if it has one. A fifth of
+# each kind is *spare*: it is in no pool, and will serve to choose a learning rate.
 # We keep every fourth OOD class out of it, to see later how MCD treats a class that it has not met.
 
 # %%
@@ -184,7 +186,8 @@ def held_out(images):
 def pool_parts(trial):
     """Return the ID images of every pool, and each pool's OOD images."""
     known = study.not_spare(trial.data.calibration)[:test_images]
-    unknown = {ood: pooled(trial.ood_data[ood].tuning) for ood in pairs[trial.id][:pool_count]}
+    oods = pairs[trial.id][:pool_count]
+    unknown = {ood: study.not_spare(pooled(trial.ood_data[ood].tuning)) for ood in oods}
     size = min(map(len, [known, *unknown.values()]))
     return known[:size], {ood: images[:size] for ood, images in unknown.items()}
 
@@ -254,26 +257,16 @@ for trial in trials:
 # augmentation, and makes two updates a batch: step A on the labels alone, and step B on your loss.
 
 # %%
-def schedule(trial):
+def schedule(trial, **changes):
     fixed = {"schedule": "cosine", "weight_decay": 1e-4, "shift": 0, "flip": False}
-    return replace(setup, recipe=fixed).recipe_for(trial.id, **fine_tuning)
+    return replace(setup, recipe=fixed).recipe_for(trial.id, **fine_tuning | changes)
 
 
-def mcd(trial, pool):
+def mcd(trial, pool, rate):
     start = training.TwoHeads(trial.model, trial.seed)
     loss = training.MaximumDiscrepancy(pool, margin)
-    return training.Job(start, trial.data.train, schedule(trial), loss, trial.seed)
-
-
-def fine_tune(method, cases):
-    """Return, for each case, its trial with the new model. Equal jobs are trained once."""
-    models = setup.train(method(case.trial, case.pool) for case in cases)
-    return {case: replace(case.trial, model=new) for case, new in zip(cases, models, strict=True)}
-
-
-tuned = fine_tune(mcd, cases)
-for case, after in tuned.items():
-    board.record(after, "mcd", study.score, rung=case.rung, sees=study.SEES[case.rung])
+    plan = schedule(trial, learning_rate=rate)
+    return training.Job(start, trial.data.train, plan, loss, trial.seed)
 
 # %% [markdown]
 # *Outlier exposure* also trains on extra images: it pushes their softmax towards uniform, and scores
@@ -281,19 +274,60 @@ for case, after in tuned.items():
 # image, it makes as many updates as MCD on as many images. The table counts them.
 
 # %%
-def exposure(trial, pool):
-    longer = replace(schedule(trial), epochs=2 * schedule(trial).epochs)
+def exposure(trial, pool, rate):
+    plan = schedule(trial, learning_rate=rate, epochs=2 * schedule(trial).epochs)
     loss = training.OutlierExposure(pool, ratio=0.5)
-    return training.Job(trial.model, trial.data.train, longer, loss, trial.seed)
+    return training.Job(trial.model, trial.data.train, plan, loss, trial.seed)
+
+
+def scorer(name, after):
+    if name == "mcd":
+        return study.score
+    return create("msp").fit(after.activations(after.data.train[:8])).score  # MSP learns nothing
+
+
+methods = {"mcd": mcd, "pool_exposure": exposure}
+costs = study.cost(run, frozen, schedule)
+costs
+
+# %% [markdown]
+# Both are sensitive to their learning rate. So each tries every rate on the first pool, and keeps
+# the one with the best AUROC on the spare images, which are in no pool and in no test.
+
+# %%
+def spare_auroc(name, rate):
+    case = cases[0]
+    [model] = setup.train([methods[name](case.trial, case.pool, rate)])
+    after = replace(case.trial, model=model)
+    sides = [after.data.calibration, pooled(after.ood_data[case.ood].tuning)]
+    known, unknown = (after.activations(study.spare(images)) for images in sides)
+    score = scorer(name, after)
+    return metrics.auroc(score(known), score(unknown))
+
+
+rates = sorted({schedule(first).learning_rate, *other_learning_rates})
+rows = [(name, rate, spare_auroc(name, rate)) for name in methods for rate in rates]
+tried = run.table("rates", pd.DataFrame(rows, columns=["detector", "rate", "auroc"]))
+tried = tried.pivot(index="rate", columns="detector", values="auroc")
+best_rates = tried.idxmax()
+tried
+
+# %% [markdown]
+# Now both climb down the ladder. Cases with the same pool share one training.
+
+# %%
+def fine_tune(cases):
+    """Return, for each case, its trial with the new model."""
+    jobs = [methods[c.detector](c.trial, c.pool, float(best_rates[c.detector])) for c in cases]
+    models = setup.train(jobs)
+    return {case: replace(case.trial, model=new) for case, new in zip(cases, models, strict=True)}
 
 
 rivals = [replace(case, detector="pool_exposure") for case in cases if case.rung in exposure_rungs]
-exposed = fine_tune(exposure, rivals)
-for case, after in exposed.items():
-    msp = create("msp").fit(after.activations(after.data.train[:8]))  # MSP learns nothing
-    board.record(after, case.detector, msp.score, rung=case.rung, sees=study.SEES[case.rung])
-costs = study.cost(run, frozen, schedule)
-costs
+tuned, exposed = fine_tune(cases), fine_tune(rivals)
+for case, after in (tuned | exposed).items():
+    score = scorer(case.detector, after)
+    board.record(after, case.detector, score, rung=case.rung, sees=study.SEES[case.rung])
 
 # %% [markdown]
 # ### Down the ladder
@@ -341,7 +375,7 @@ for trial in frozen:
             mixes[case] = {"rung": case.rung, "share": share, "outliers": count}
 
 diluted = Scoreboard()
-for case, after in fine_tune(mcd, mixes).items():
+for case, after in fine_tune(mixes).items():
     sees = "target" if mixes[case]["outliers"] else "id"
     diluted.record(after, "mcd", study.score, sees=sees, **mixes[case])
     diluted.evaluate(case.trial, "msp", **mixes[case])
@@ -369,7 +403,7 @@ lost.pivot_table("difference", ["id", "ood", "rung"], ["detector", "head"], sort
 
 # %% [markdown]
 # **A threshold.** AUROC needs none, but a user does. The paper suggests a score near 1. We also
-# *calibrate* on *spare* ID images, which are in no pool: flag an image if at most
+# *calibrate* on the spare ID images: flag an image if at most
 # `false_alarm_rate` of them score as high.
 
 # %% mystnb={"image": {"alt": "Shares of ID and OOD test images flagged by a fixed and by a calibrated threshold."}}

@@ -107,11 +107,12 @@ standard:
     network: wide
     epochs: 60
     detectors: [knn, mahalanobis_pp]
-    # The authors' 7,800 updates and learning rate. Our pool is under a quarter of theirs, and our
-    # batch a quarter, so that each of its images is drawn about as often.
+    # The authors' 7,800 updates. Our pool is under a quarter of theirs, and our batch a quarter, so
+    # that each of its images is drawn about as often. The first learning rate is their code's.
     frozen_blocks: 0
     fine_tuning_images: 20800
     fine_tuning: {epochs: 6, batch_size: 32, learning_rate: 0.01}
+    other_learning_rates: [0.0025, 0.0006, 0.00015]
     shares: [0.05]
 
   fusion:
@@ -404,6 +405,7 @@ paper:
     pool_count: 3
     fine_tuning_images: 50000
     fine_tuning: {epochs: 12, batch_size: 128, learning_rate: 0.01}
+    other_learning_rates: [0.1, 0.001]
     exposure_rungs: [leak, disjoint, held_out, other_set, id_only]
     shares: [0.05, 0.1, 0.2]
 

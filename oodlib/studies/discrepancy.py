@@ -83,9 +83,14 @@ def with_training_splits(trial: Trial, count: int) -> Trial:
     return replace(trial, ood_data=oods)
 
 
-def not_spare(calibration: ImageSet) -> ImageSet:
-    """Return the held-out ID images that a pool may hold. The last fifth is spare."""
-    return calibration[: len(calibration) * 4 // 5]
+def not_spare(images: ImageSet) -> ImageSet:
+    """Return the images that a pool may hold."""
+    return images[: len(images) * 4 // 5]
+
+
+def spare(images: ImageSet) -> ImageSet:
+    """Return the last fifth of the images, which no pool holds."""
+    return images[len(not_spare(images)) :]
 
 
 def scoring(
@@ -179,7 +184,7 @@ def thresholds(run: Run, tuned: dict[Case, Trial]) -> pd.DataFrame:
     """
     rows, keys = [], [*_KEYS, "images", "rule"]
     for case, after in tuned.items():
-        held_out = score(after.calibration[len(not_spare(after.data.calibration)) :])
+        held_out = score(after.activations(spare(after.data.calibration)))
         for kind, scores in {"ID": score(after.test), "OOD": score(after.ood[case.ood])}.items():
             calibrated = p_values(scores, held_out) <= run.parameters["false_alarm_rate"]
             for rule, flagged in {"score above 1": scores > 1, "calibrated": calibrated}.items():
@@ -229,7 +234,8 @@ def record_claims(
     caveat = (
         f"The paper pretrains a DenseNet with both heads, and has a pool of "
         f"{code['pool_images']:,} images. We add a head to our {given['network']} network, and "
-        f"have a pool of {len(first.pool):,}, in batches of {batch}."
+        f"have a pool of {len(first.pool):,}, in batches of {batch}. They choose the epoch on "
+        "validation images, and we choose the learning rate."
     )
     claim = partial(run.claim, caveat=caveat, conditions=conditions)
     as_in_paper = {"id": first.trial.id, "ood": first.ood, "rung": "leak"}
