@@ -33,7 +33,7 @@ def test_pairs(readme):
     assert f"or {tuned.ahead:.1f} once it is tuned, against their {plain.published:.0f}." in readme
 
 
-def test_layers_and_discrepancy(readme):
+def test_layers(readme):
     outcomes = table("layers", "network_gains").query("a == 'all_blocks' and weights != 'trained'")
     lost = (outcomes.outcome == "loss").sum()
     assert "win" not in set(outcomes.outcome)
@@ -42,7 +42,17 @@ def test_layers_and_discrepancy(readme):
     assert f"might lose {-100 * row.low:.1f} points or gain {100 * row.high:.1f}," in readme
     assert row.verdict == "inconclusive"
     assert table("layers", "native").set_index("backbone").outcome["resnet18"] == "win"
-    assert claim("discrepancy", "gain comes from access").verdict.item() == "reproduced"
+
+
+def test_discrepancy(readme):
+    assert claim("discrepancy", "gain comes from access").verdict.item() == "held"
+    first = table("discrepancy", "summary").query("ood == 'tiny_imagenet_resized'")
+    auroc = 100 * first.set_index(["detector", "rung"]).auroc
+    assert f"it scores {auroc['mcd', 'leak']:.1f}, and as much on new" in readme
+    assert abs(auroc["mcd", "leak"] - auroc["mcd", "disjoint"]) < 0.5
+    assert f"method gets {auroc['pool_exposure', 'disjoint']:.1f} on the new" in readme
+    games = table("discrepancy", "matches").query("ood == 'cifar100' and a == 'mcd' and b == 'msp'")
+    assert set(games.outcome) == {"loss"}
 
 
 def test_irreducible(readme):
