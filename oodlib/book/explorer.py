@@ -70,10 +70,7 @@ def _album(path: Path, name: str) -> dict[int, int]:
     """Write a set's first photographs, or why there are none. Return each id's place among them."""
     source = name.removesuffix("_resized")
     chosen = dict(islice(photos.showable(source).items(), _PHOTOS))
-    pixels = [
-        photos.square(image, 32) if name == source else photos.square(image, 128)[2::4, 2::4]
-        for image, _ in chosen.values()
-    ]
+    pixels = [photos.square(image, 32, grainy=name != source) for image, _ in chosen.values()]
     if chosen:
         note = photos.credit([source])
     elif source in photos.SETS:

@@ -44,6 +44,7 @@ def of(
     label: str | None = None,
     count: int = 6,
     side: int = 32,
+    grainy: bool = False,
 ) -> Row:
     """Return the first test images of a set that may be shown, as squares of ``side`` pixels.
 
@@ -56,7 +57,7 @@ def of(
     found = [images[one] for one in (images if ids is None else ids) if one in images]
     if not (found := [one for one in found if label in (None, one[1])][:count]):
         raise ValueError(f"None of those images of {name} may be shown. See photos.yml.")
-    pixels = np.stack([square(image, side) for image, _ in found])
+    pixels = np.stack([square(image, side, grainy) for image, _ in found])
     return Row(pixels, [words for _, words in found], [name])
 
 
@@ -92,8 +93,10 @@ def credit(names: Iterable[str]) -> str:
     return " ".join(f"{set_name(name)}: {SETS[name]['credit']}." for name in names)
 
 
-def square(image: Image.Image, side: int) -> np.ndarray:
-    """Crop and resize an image as the studies do."""
+def square(image: Image.Image, side: int, grainy: bool = False) -> np.ndarray:
+    """Crop and resize an image as the studies do. ``grainy`` makes it as in a resized set."""
+    if grainy:
+        return square(image, 4 * side)[2::4, 2::4]
     return np.array(ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.BICUBIC))
 
 
