@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,23 +19,24 @@ from oodlib import models
 from oodlib._utils import cache, hardware
 from oodlib._utils.fingerprint import fingerprint
 from oodlib.data import ImageSet
-from oodlib.training import cluster, loop
-from oodlib.training.objectives import CrossEntropy
+from oodlib.detectors import rankings
+from oodlib.training import cluster, loop, objectives
 from oodlib.training.recipe import Recipe
 
-#: The code that decides a baseline's weights, and a digest of its text.
-_BASELINE = (
+#: The code that decides the weights of a network that is trained from scratch, and its digest.
+_SOURCES = (
     models.resnet,
-    CrossEntropy.__call__,
+    objectives,
+    rankings.log_likelihood,
     loop.run,
     loop.Batch,
     Recipe.rate,
     Recipe.augment,
 )
-_CODE = cache.key(source=[inspect.getsource(part) for part in _BASELINE])
+_CODE = cache.key(source=[inspect.getsource(part) for part in _SOURCES])
 #: Code that is known to give the published checkpoints, which hold the number 1 in its place. After
 #: an edit that changes no weight, put the new :data:`_CODE` here.
-PUBLISHED_CODE = "aae196ee758fe568a4e1"
+PUBLISHED_CODE = "e2b10fb0caccffa4cbfb"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +92,7 @@ def train(
     retrain: bool = False,
 ) -> models.ResNet:
     """Return a classifier trained from scratch with cross-entropy, as :func:`train_all` does."""
-    job = Job(network, data, recipe, CrossEntropy(), seed)
+    job = Job(network, data, recipe, objectives.CrossEntropy(), seed)
     return train_all([job], published=published, retrain=retrain)[0]
 
 
@@ -111,17 +113,23 @@ def _begin(job: Job) -> tuple[nn.Module, str | None]:
     else:
         model = copy.deepcopy(job.start).cpu()
     key = fingerprint((model, job.objective, job.recipe, job.data.digest, job.seed))
-    if key is None or not isinstance(job.start, str) or type(job.objective) is not CrossEntropy:
+    loss = type(job.objective)
+    if key is None or not isinstance(job.start, str) or loss.__module__ != objectives.__name__:
         return model, key
-    # A fingerprint changes with the version of torch, but a baseline's key must serve everyone.
+    # A fingerprint changes with the version of torch, but a published key must serve everyone.
     return model, cache.key(
         version=1 if _CODE == PUBLISHED_CODE else _CODE,
         start=[models.NETWORKS[job.start], len(job.data.classes)],
-        objective=["CrossEntropy", {}],
+        objective=[loss.__name__, {k: _plain(v) for k, v in vars(job.objective).items()}],
         data=job.data.digest,
         recipe=asdict(job.recipe),
         seed=job.seed,
     )
+
+
+def _plain(setting: Any) -> Any:
+    """Return a loss's setting as JSON can hold it."""
+    return setting.digest if isinstance(setting, ImageSet) else np.asarray(setting).tolist()
 
 
 def _place(name: str) -> Path:
