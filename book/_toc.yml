@@ -4,9 +4,6 @@ parts:
   - caption: Start here
     chapters:
       - file: primer
-      - file: claims
-      - file: explorer
-      - file: teachers
 
   - caption: Published claims
     chapters:
@@ -80,6 +77,12 @@ parts:
         sections:
           - file: labs/screening
           - file: solutions/screening
+
+  - caption: Explore and teach
+    chapters:
+      - file: claims
+      - file: explorer
+      - file: teachers
 
   - caption: Recipes
     chapters:

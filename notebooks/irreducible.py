@@ -7,7 +7,7 @@
 # ---
 
 # %% [markdown]
-# # Lab: the error that no detector can remove
+# # Lab: is some error beyond any detector?
 #
 # A classifier keeps what it needs to tell its own classes apart. Li et al. argue that it may throw
 # away what would tell an in-distribution (ID) image from an out-of-distribution (OOD) one, and that

@@ -106,7 +106,7 @@
     const unit = quantile(scores.filter(Boolean).map(Math.abs).sort(ascending), 0.005) ?? 1;
     const even = { title: "Score", ...binned(sides, sorted, (score) => score) };
     // asinh is a logarithm that takes zero and negative scores too.
-    const log = { title: "Log scale", ...binned(sides, sorted, (score) => Math.asinh(score / unit)) };
+    const log = { title: "Score, log scale", ...binned(sides, sorted, (score) => Math.asinh(score / unit)) };
     const axis = even.tallest > 0.25 && log.tallest < even.tallest / 2 ? log : even;
     const descending = sides[0].toSorted(ascending).reverse();
     return { name, scores, sorted, descending, ...axis, ...roc(scores, known) };
@@ -150,7 +150,7 @@
     const heights = [0, 0.5, 1].map((at) => [at, at * top]);
     return [
       ...bars,
-      ...axes(`${one.title}. Right of the line is flagged`, scoreTicks(one), "Images (%)", heights),
+      ...axes(`${one.title}. Right is flagged`, scoreTicks(one), "Images (%)", heights),
       svg("path", { d: `M${px(one.along(threshold))} ${py(1)}V${py(0)}`, class: "rule" }),
       text(px(0), 15, one.name, "start"),
       fill(text(260, 15, "■ ID", "end"), { style: `fill: ${BLUE}` }, []),

@@ -1,15 +1,17 @@
 """Figures of the models and detectors, and of labelled images against zero-shot detection."""
 
+from collections.abc import Sequence
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
 from oodlib.plots.marks import label_rows, one_legend, series_style
-from oodlib.plots.theme import BLACK, TEXT, WIDTH, network_name, set_name, style
+from oodlib.plots.theme import BLACK, GREY, TEXT, WIDTH, network_name, set_name, style
 
 
-def models_by_group(means: pd.DataFrame) -> None:
-    """Draw a panel for each group of pairs, a row for each model and a mark for each detector."""
+def models_by_group(means: pd.DataFrame, marked: Sequence[str] = ()) -> None:
+    """Draw each model's range of detectors in each group of pairs. Mark some of them, or all."""
     groups = list(means.groupby("group", sort=False))
     heights = [rows.network.nunique() for _, rows in groups]
     size = WIDTH, 1.2 + 0.3 * len(groups) + 0.24 * sum(heights)
@@ -18,7 +20,10 @@ def models_by_group(means: pd.DataFrame) -> None:
     )
     for ax, (group, rows) in zip(axes[:, 0], groups, strict=True):
         networks = list(rows.network.unique())
-        for detector, own in rows.groupby("detector", sort=False):
+        spans = 100 * rows.groupby("network", sort=False).auroc.agg(["min", "max"])
+        ax.hlines(range(len(networks)), spans["min"], spans["max"], GREY, lw=7, alpha=0.3)
+        shown = rows[rows.detector.isin(marked)] if marked else rows
+        for detector, own in shown.groupby("detector", sort=False):
             look = style(str(detector).partition("(")[0])
             ax.plot(100 * own.auroc, own.network.map(networks.index), ls="", ms=5, **look)
         label_rows(ax, list(map(network_name, networks)))
