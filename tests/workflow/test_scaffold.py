@@ -35,7 +35,7 @@ def test_a_wheel_lays_out_a_whole_project(tmp_path, monkeypatch):
         there, here = (
             {p.relative_to(top) for p in top.glob(pattern)} for top in (project.root(), checkout)
         )
-        here = {path for path in here if not path.is_relative_to("book/results/models/wide")}
+        here = {path for path in here if not path.match("results/models/*/*")}
         assert there == {path for path in here if not any(part[0] == "." for part in path.parts)}
 
 
