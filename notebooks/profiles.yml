@@ -141,13 +141,14 @@ standard:
     tuning_images: 200
 
   ranks:
-    # CIFAR-100 would double the time, and so would a long run on the paper's scale.
     pairs: {cifar10: [cifar100, tiny_imagenet, textures, mnist]}
     outlier_set: tiny_imagenet
-    # The baseline's own budget.
-    extra_epochs: 16
-    extra_learning_rate: 0.15
+    extra_epochs: 64
     long_epochs: 0
+    extra_learning_rate: 0.15
+    other_learning_rates: [0.05, 0.015]
+    pilot_epochs: 16
+    rank_choices: [[10, 10]]
     alpha: {cifar10: 0.8, cifar100: 1.0}
     gammas: [1.0, 1.05, 1.1, 1.25, 1.5, 2.0]
     tuning_images: 1000
@@ -436,6 +437,8 @@ paper:
     extra_epochs: 100
     long_epochs: 500
     extra_learning_rate: 0.1
+    other_learning_rates: [0.03, 0.01]
+    pilot_epochs: 25
     outlier_ratio: 1.0
     alpha: {cifar10_full: 0.8, cifar100_full: 1.0}
     rank_choices: [[10, 10], [5, 0], [100, 0]]

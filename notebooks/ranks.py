@@ -33,7 +33,9 @@ recipe = {"batch_size": 32, "learning_rate": 0.05, "shift": 1}
 test_images = 300  # the most to score from each set; None for all
 retrain = False  # True trains again even where a stored checkpoint matches
 from_scratch = True  # False continues from the baseline, which is cheaper but tests no claim
-extra_learning_rate = 0.05  # the peak, for every method
+extra_learning_rate = 0.05  # the peak of the schedule
+other_learning_rates = [0.015]  # each loss tries these too, and keeps the most accurate
+pilot_epochs = 2  # the length of each such try
 outlier_ratio = 0.25  # outliers for each ID image in a step of outlier exposure
 rank_choices = [[10, 10], [5, 0]]  # how many top and bottom ranks: the method, then its ablations
 fit_share = 1.0  # of the training images, to fit the scores of a retrained model
@@ -42,8 +44,10 @@ output_dir = None  # by default runs/notebook/ranks
 
 # %%
 from collections import defaultdict
+from itertools import product
 
 import matplotlib.pyplot as plt
+import pandas as pd
 import torch
 
 from oodlib import metrics, plots, training
@@ -174,35 +178,57 @@ baselines = study.baselines(run, trials)
 first_seed = [baseline for baseline in baselines if baseline.trial.seed == seeds[0]]
 
 # %% [markdown]
-# A *job* describes a training. Every method starts from the same weights, with the same recipe.
-
-# %%
-def job(baseline, loss, length=extra_epochs):
-    trial = baseline.trial
-    schedule = setup.recipe_for(trial.id, epochs=length, learning_rate=extra_learning_rate)
-    start = network if from_scratch else trial.model
-    return training.Job(start, trial.data.train, schedule, loss, trial.seed)
-
-
-def rankood_job(baseline, length=extra_epochs):
-    weight = alpha.get(baseline.trial.id, alpha.get("default", training.ListMLE.weight))
-    return job(baseline, training.ListMLE(baseline.canonical, weight), length)
-
-# %% [markdown]
 # ListMLE has three rivals. One is plain cross-entropy. *LogitNorm* scales the logits to one length
 # first, so that training cannot inflate them. *Outlier exposure* also pushes the outliers' softmax
-# towards uniform. A *long run* gives RankOOD more epochs than the rest, as the paper does.
+# towards uniform. A *job* describes a training, and every loss starts from the same weights.
 
 # %%
-jobs = {}
-for baseline in baselines:
-    exposure = training.OutlierExposure(baseline.outliers, ratio=outlier_ratio)
-    jobs["Cross-entropy", baseline] = job(baseline, training.CrossEntropy())
-    jobs["LogitNorm", baseline] = job(baseline, training.LogitNorm())
-    jobs["Outlier exposure", baseline] = job(baseline, exposure)
-    jobs["ListMLE", baseline] = rankood_job(baseline)
-    if long_epochs and baseline in first_seed:
-        jobs["ListMLE, long", baseline] = rankood_job(baseline, long_epochs)
+def losses(baseline):
+    weight = alpha.get(baseline.trial.id, alpha.get("default", training.ListMLE.weight))
+    return {
+        "Cross-entropy": training.CrossEntropy(),
+        "LogitNorm": training.LogitNorm(),
+        "Outlier exposure": training.OutlierExposure(baseline.outliers, ratio=outlier_ratio),
+        "ListMLE": training.ListMLE(baseline.canonical, weight),
+    }
+
+
+def job(baseline, loss, length, rate):
+    trial = baseline.trial
+    schedule = setup.recipe_for(trial.id, epochs=length, learning_rate=rate)
+    start = network if from_scratch else trial.model
+    return training.Job(start, trial.data.train, schedule, losses(baseline)[loss], trial.seed)
+
+# %% [markdown]
+# One learning rate for all would be unfair: ListMLE is a sum over ranks, so its gradients are larger.
+# Each loss tries every rate in a short *pilot*, and keeps the one with the best accuracy on held-out
+# ID images. No test image and no OOD image has a say.
+
+# %%
+names, rates = list(losses(baselines[0])), sorted({extra_learning_rate, *other_learning_rates})
+pilots = list(product(first_seed, names, rates))
+models = setup.train(job(baseline, loss, pilot_epochs, rate) for baseline, loss, rate in pilots)
+rows = []
+for (baseline, loss, rate), model in zip(pilots, models, strict=True):
+    held_out = baseline.with_model(model).trial.calibration
+    accuracy = (held_out.logits.argmax(1) == held_out.labels).numpy().mean()
+    rows.append((baseline.trial.id, loss, rate, accuracy))
+tried = run.table("rates", pd.DataFrame(rows, columns=["id", "loss", "rate", "accuracy"]))
+tried = tried.pivot_table("accuracy", ["id", "loss"], "rate", sort=False)
+best_rates = tried.idxmax(axis=1)
+tried
+
+# %% [markdown]
+# Now all four train for equally long. A *long run* gives RankOOD more epochs, as the paper does.
+
+# %%
+def tuned_job(baseline, loss="ListMLE", length=extra_epochs):
+    return job(baseline, loss, length, float(best_rates[baseline.trial.id, loss]))
+
+
+jobs = {(loss, one): tuned_job(one, loss) for one, loss in product(baselines, names)}
+if long_epochs:
+    jobs |= {("ListMLE, long", one): tuned_job(one, length=long_epochs) for one in first_seed}
 
 networks = defaultdict(list, Baseline=baselines)
 for (loss, baseline), model in zip(jobs, setup.train(jobs.values()), strict=True):
@@ -211,16 +237,14 @@ for (loss, baseline), model in zip(jobs, setup.train(jobs.values()), strict=True
 # %% [markdown]
 # ### Were the rankings learnt?
 #
-# If not, the rest says nothing about RankOOD. `ranks_right` is the share of ranks that hold their
-# canonical class, and `all_right` the share of images with no wrong rank. `in_order` is the share
-# of any two classes that stand in the right order, where chance gives a half.
+# Here is the share of ranks, after the first, that hold their canonical class.
 
 # %%
 learnt = study.rankings_learnt(run, networks)
-learnt.drop(columns="seed").groupby(["id", "loss", "images"], sort=False).mean()
+learnt.pivot_table("ranks_right", ["id", "loss"], "images", sort=False)
 
 # %% [markdown]
-# RankOOD needs ListMLE to raise these for ID images, and to raise them less for OOD images.
+# RankOOD needs ListMLE to raise it for ID images, and to raise it less for OOD images.
 #
 # ### The comparison
 #
@@ -228,13 +252,12 @@ learnt.drop(columns="seed").groupby(["id", "loss", "images"], sort=False).mean()
 # fits the weights, and chooses `gamma`, on the calibration images and the outliers.
 
 # %% mystnb={"image": {"alt": "Mean AUROC of each method on near and on far OOD, for each ID set."}}
-board, losses = Scoreboard(), {}
+board = Scoreboard()
 
 
 def add_method(name, loss, score, saw_outliers=False):
     for trained in networks[loss]:
         trained.enter(board, name, trained.score(score), saw_outliers)
-        losses[name] = loss
 
 
 add_method("msp", "Baseline", "msp")
@@ -254,11 +277,19 @@ run.table("means", board.only(group=["near", "far"]).summary(["group"]))
 panels(run.table("groups", board.only(group=["near", "far"]).summary(["id", "group"])))
 
 # %% [markdown]
-# A thin line is the 95% interval, and a pale band the range over seeds. Here is each method's
-# price: the images that it trained on, beyond the baseline's, and its accuracy.
+# A thin line is the 95% interval, and a pale band the range over seeds. A method may also have a
+# price in accuracy.
 
 # %%
-study.cost(run, setup, networks, losses).merge(board.summary([])[["detector", "accuracy"]])
+board.summary(["id"]).pivot_table("accuracy", "detector", "id", sort=False)
+
+# %% [markdown]
+# And are equal steps an equal budget? We time ten steps with ListMLE, and ten with LogitNorm.
+
+# %%
+two_jobs = {loss: tuned_job(baselines[0], loss) for loss in ["LogitNorm", "ListMLE"]}
+timing = study.time_epochs(run, baselines[0], two_jobs)
+timing
 
 # %% [markdown]
 # ### Is it the loss or the score?
@@ -298,7 +329,7 @@ panels(study.compare_weights(run, networks["ListMLE"]))
 # Each of the `rank_choices` gets its own canonical rankings, training and score.
 
 # %% mystnb={"image": {"alt": "AUROC of RankOOD when it is trained and scored on different ranks."}}
-panels(study.compare_ranks(run, setup, first_seed, rankood_job), "ranks", "detector")
+panels(study.compare_ranks(run, setup, first_seed, tuned_job), "ranks", "detector")
 
 # %% [markdown]
 # That is one seed, so read only large gaps. Last, does the penalty penalise? Dividing by `gamma`
@@ -315,7 +346,7 @@ panels(study.compare_penalties(run, networks["ListMLE"]), "penalty", "detector")
 # One call sets these results against the paper's claims. It is bookkeeping, which you may skip.
 
 # %%
-study.record_claims(run, networks, board, grid, learnt)
+study.record_claims(run, networks, board, grid, timing)
 run.finish()
 run.claims[["claim", "value", "low", "high", "verdict"]]
 
@@ -326,7 +357,7 @@ run.claims[["claim", "value", "low", "high", "verdict"]]
 #   into one ranking, and ListMLE teaches it.
 # - A ranking helps detection only so far as ID images follow it better than OOD images do.
 # - A method that changes both the loss and the score needs both ablated, and a rival that trained
-#   for as long.
+#   for as long, at a learning rate of its own.
 # - Weights fitted on OOD images are a use of OOD data, and the tables mark them so.
 #
 # ## Exercises

@@ -196,7 +196,7 @@ def _fetch(names: list[str], agreed: bool) -> None:
 
 @click.command(cls=BookCommand)
 @click.argument("folder", type=FOLDER)
-@click.option("--models", is_flag=True, help="Publish the run's baseline checkpoints too.")
+@click.option("--models", is_flag=True, help="Publish the checkpoints that it kept too.")
 @click.option("--force", is_flag=True, help="Replace a run with other settings, or changed files.")
 def publish(folder: Path, models: bool, force: bool) -> None:
     """Make a finished run the one that the book shows."""

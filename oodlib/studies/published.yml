@@ -64,6 +64,11 @@ rankood_imagenet_fpr95:
     rates are second-hand, from a summary of the paper.
   figures: {rankood: 50.05, outlier_exposure: 52.30, relative_gain: 4.3}
 
+rankood_cost:
+  source: denipitiyage2025
+  where: An epoch's extra time (%) over LogitNorm's. Second-hand, from a summary of the paper.
+  figures: {extra: 34}
+
 rankood_epochs:
   source: denipitiyage2025
   where: The range of the epochs of training. Second-hand, from a summary of the paper.

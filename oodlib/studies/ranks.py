@@ -1,8 +1,14 @@
 """What the ``ranks`` lab calls: RankOOD's scores, the side analyses and the claims."""
 
+import copy
+import io
+import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,12 +23,16 @@ from oodlib.activations import Activations
 from oodlib.data import ImageSet, auxiliary, load
 from oodlib.detectors import create, rankings
 from oodlib.experiment import Run, Scoreboard, Setup, Trial
+from oodlib.experiment.claims import MARGIN, against
+from oodlib.plots import set_name
+from oodlib.statistics import judge
 from oodlib.studies import published
-from oodlib.training import Job
+from oodlib.training import Job, loop
 
 Score = Callable[[Activations], Any]
 #: The groups of OOD sets that count. An ``"exposed"`` set has the source of the outliers.
 FAIR = ["near", "far"]
+_SOURCE = "denipitiyage2025"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +60,7 @@ class Network:
         data = self.baseline.data
         data = replace(data, train=data.train.thin(self.run.parameters["fit_share"]))
         trial = replace(self.baseline, model=model, data=data)
-        self.run.used(trial)
+        self.run.used(trial, keep_checkpoint=True)
         return replace(self, trial=trial)
 
     @property
@@ -178,8 +188,8 @@ def baselines(run: Run, trials: Sequence[Trial]) -> list[Network]:
 def rankings_learnt(run: Run, networks: Networks) -> pd.DataFrame:
     """Measure how far test images follow the rankings, past the first rank, which always agrees.
 
-    It also stores the chapter's rank probability matrices: ``example`` has the first class's, and
-    ``patterns`` pools those of all predicted classes, each with its rows in canonical order.
+    It also stores ``by_rank``, which has that share at each rank, and ``example``, which is the
+    first class's rank probability matrix.
     """
     first = networks["Baseline"][0]
     trial, rows = first.trial, []
@@ -190,51 +200,32 @@ def rankings_learnt(run: Run, networks: Networks) -> pd.DataFrame:
         rows += [(trial.id, name, rank, float(matrix[label, rank])) for rank in first.ranks]
     run.table("example", pd.DataFrame(rows, columns=["id", "label", "rank", "share"]))
 
-    learnt, patterns = [], []
+    tables = []
     for loss in ("Cross-entropy", "ListMLE", "ListMLE, long"):
         for one in networks[loss]:
             for images, test in one.shown_sets().items():
-                labels = {"id": one.trial.id, "loss": loss, "images": images}
-                learnt.append(labels | {"seed": one.trial.seed} | _agreement(one, test))
-                if one.trial.seed == trial.seed:
-                    patterns.append(_pattern(one, test).assign(**labels))
-    run.table("patterns", pd.concat(patterns))
-    return run.table("learnt", pd.DataFrame(learnt))
+                right = (one.observed(test) == one.expected(test)).double().mean(0)
+                labels = {"id": one.trial.id, "loss": loss, "images": images, "rank": one.ranks[1:]}
+                tables.append(pd.DataFrame(labels | {"ranks_right": right[1:].numpy()}))
+    keys = ["id", "loss", "images"]
+    by_rank = pd.concat(tables).groupby([*keys, "rank"], as_index=False, sort=False).mean()
+    run.table("by_rank", by_rank)
+    return run.table("learnt", by_rank.groupby(keys, as_index=False, sort=False).ranks_right.mean())
 
 
-def _agreement(one: Network, test: Activations) -> dict[str, float]:
-    right = (one.observed(test) == one.expected(test))[:, 1:]
-    listed = test.logits.gather(1, one.expected(test))[:, 1:]
-    earlier, later = torch.triu_indices(listed.shape[1], listed.shape[1], 1)
-    return {
-        "ranks_right": float(right.double().mean()),
-        "all_right": float(right.all(1).double().mean()),
-        "in_order": float((listed[:, earlier] > listed[:, later]).double().mean()),
-    }
-
-
-def _pattern(one: Network, test: Activations) -> pd.DataFrame:
-    same = one.expected(test)[:, :, None] == one.observed(test)[:, None, :]
-    shares = same.double().mean(0).flatten().numpy()
-    cells = pd.MultiIndex.from_product([one.ranks, one.ranks], names=["canonical_rank", "rank"])
-    return pd.DataFrame({"share": shares, "n": len(test)}, cells).reset_index()
-
-
-def cost(run: Run, setup: Setup, networks: Networks, losses: Mapping[str, str]) -> pd.DataFrame:
-    """Count the images that each method's own training passed forward and backward."""
-    settings, rows = run.parameters, []
-    lengths = {"Baseline": 0, "ListMLE, long": settings["long_epochs"]}
-    for method, loss in losses.items():
-        counts = []
-        for one in networks[loss]:
-            batch, images = setup.recipe_for(one.trial.id).batch_size, len(one.baseline.data.train)
-            steps = lengths.get(loss, settings["extra_epochs"]) * max(1, images // batch)
-            per_step = min(batch, images)
-            if loss == "Outlier exposure":
-                per_step += max(1, round(settings["outlier_ratio"] * per_step))
-            counts.append(steps * per_step)
-        rows.append({"detector": method, "training_images": round(np.mean(counts))})
-    return run.table("cost", pd.DataFrame(rows))
+def time_epochs(run: Run, network: Network, jobs: Mapping[str, Job]) -> pd.DataFrame:
+    """Time each loss on an epoch of ten batches. They take turns, and the fastest turn counts."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+        for turn in range(8):
+            for loss, job in jobs.items():
+                model, recipe = copy.deepcopy(network.trial.model), replace(job.recipe, epochs=1)
+                few, state = job.data[: 10 * recipe.batch_size], Path(folder, f"{loss} {turn}")
+                started = time.perf_counter()
+                loop.run(model, few, recipe, job.objective, job.seed, state)
+                rows.append((loss, time.perf_counter() - started))
+    turns = pd.DataFrame(rows, columns=["loss", "seconds"])
+    return run.table("timing", turns.groupby("loss", as_index=False, sort=False).min())
 
 
 def compare_weights(run: Run, networks: Sequence[Network]) -> pd.DataFrame:
@@ -264,7 +255,7 @@ def compare_ranks(
     for baseline in networks:
         for top, bottom in run.parameters["rank_choices"]:
             name = f"Top {top} and bottom {bottom}" if bottom else f"Top {top}"
-            if top + bottom >= len(baseline.trial.data.train.classes):
+            if top + bottom >= _classes(baseline):
                 name = "All ranks"
             variants[baseline.trial.id, name] = replace(baseline, choice=(top, bottom))
     board, models = Scoreboard(), setup.train(map(job, variants.values()))
@@ -310,16 +301,41 @@ def _matches(run: Run, board: Scoreboard, by: list[str]) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def record_claims(
-    run: Run, networks: Networks, board: Scoreboard, grid: Scoreboard, learnt: pd.DataFrame
-) -> None:
-    """Judge the paper's claims on near OOD, as it does, each as a mean over the ID sets."""
-    settings, source = run.parameters, "denipitiyage2025"
-    extra_epochs, long_epochs = settings["extra_epochs"], settings["long_epochs"]
-    run.table("matches_by_id", _matches(run, board, ["id", "group"]))
-    matches = run.table("matches", _matches(run, board, ["group"]))
-    near = matches[matches.group == "near"].set_index(["a", "b"])
+def fewer_false_alarms(ours: np.ndarray, theirs: np.ndarray, known: int) -> dict[str, Any]:
+    """Judge that our FPR@95 is the lower, by a paired bootstrap over the test images.
 
+    Both have a row of scores for each seed, and the first ``known`` columns are ID images.
+    """
+
+    def gains(id_rows: np.ndarray, ood_rows: np.ndarray) -> np.ndarray:
+        rates = [
+            [metrics.fpr_at_tpr(row[id_rows], row[ood_rows], positive="ood") for row in side]
+            for side in (theirs, ours)
+        ]
+        return np.subtract(*rates)
+
+    sides, random = np.split(np.arange(ours.shape[1]), [known]), np.random.default_rng(0)
+    draws = [gains(*(random.choice(rows, len(rows)) for rows in sides)).mean() for _ in range(200)]
+    seeds = gains(*sides)
+    return judge(metrics.Estimate.normal(seeds.mean(), float(np.std(draws))), seeds)
+
+
+def record_claims(
+    run: Run, networks: Networks, board: Scoreboard, grid: Scoreboard, timing: pd.DataFrame
+) -> None:
+    """Judge the paper's claims on near OOD, as it does, and its figure for the cost."""
+    given = run.parameters
+    tuned = len({given["extra_learning_rate"], *given["other_learning_rates"]}) > 1
+    conditions = {
+        "every loss trains from scratch": given["from_scratch"],
+        "every loss trains for 64 epochs or more": given["extra_epochs"] >= 64,
+        "every loss chooses its own learning rate": tuned,
+    }
+    caveat = (
+        f"We train the {given['network']} network for {given['extra_epochs']} epochs, on "
+        f"{', '.join(map(set_name, given['pairs']))}. The paper trains a ResNet-18 for "
+        f"{published('rankood_epochs')['rankood']}. Our score is built from a description."
+    )
     for one in networks["ListMLE"]:
         one.enter(grid, "Chance", lambda test: torch.zeros(len(test)), loss="ListMLE")
     run.claim(
@@ -328,32 +344,41 @@ def record_claims(
         "The premise of Denipitiyage et al., from their abstract.",
         "Near-OOD AUROC of the count of wrong ranks, less 50",
         grid.only(group="near", loss="ListMLE").compare([("Wrong ranks", "Chance")], []).iloc[0],
-        "Our training is far shorter than the paper's. ListMLE need not be the cause.",
-        source=source,
+        f"{caveat} ListMLE need not be the cause.",
+        source=_SOURCE,
+        conditions=conditions,
+        margin=MARGIN,
+    )
+    _claim_leads(run, networks, board, caveat, conditions)
+    _claim_headline(run, networks, caveat, conditions)
+    seconds = timing.set_index("loss").seconds
+    extra, theirs = seconds["ListMLE"] / seconds["LogitNorm"] - 1, published("rankood_cost")
+    run.claim(
+        "An epoch of RankOOD costs about a third more than one of LogitNorm.",
+        f"{theirs['extra']}% more (Denipitiyage et al., as given in a summary of the paper).",
+        "Time of an epoch with ListMLE, in % of that with LogitNorm, less 100",
+        against(extra, extra, extra, theirs["extra"] / 200),  # reproduced from half their figure
+        f"We time our own code, with the {given['network']} network on this run's machine.",
+        source=_SOURCE,
+        size=theirs["extra"] / 100,
     )
 
-    accuracy = board.summary([]).set_index("detector").accuracy
-    right = learnt.query("loss == 'ListMLE' and images == 'ID'").groupby("id").ranks_right.mean()
 
-    def fair_against(rival: str) -> dict[str, bool]:
-        least = accuracy[["rankood", rival]].min()
-        return {
-            "every loss trains from scratch": settings["from_scratch"],
-            "most ranks of ID images are right": right.min() > 0.5,
-            "accuracy is within 2 points of the baseline's": least >= accuracy["msp"] - 0.02,
-        }
+def _classes(one: Network) -> int:
+    return len(one.trial.data.train.classes)
 
-    # Two of the paper's three ID sets have so many, and OpenOOD finds LogitNorm to harm there.
-    most = max(len(one.trial.data.train.classes) for one in networks["Baseline"])
-    many = {"an ID set has 100 classes or more": most >= 100}
+
+def _claim_leads(
+    run: Run, networks: Networks, board: Scoreboard, caveat: str, conditions: Mapping[str, bool]
+) -> None:
+    """Each lead is a mean over the ID sets, as in the paper."""
+    run.table("matches_by_id", _matches(run, board, ["id", "group"]))
+    matches = run.table("matches", _matches(run, board, ["group"]))
+    near = matches[matches.group == "near"].set_index(["a", "b"])
     auroc, epochs = published("rankood_near_auroc"), published("rankood_epochs")
     where = "over three ID sets (Denipitiyage et al., as given in a summary of the paper)"
-    short = (
-        f"Epochs with the new loss: {extra_epochs} here, on the {settings['network']} network, and "
-        f"{epochs['rankood']} in the paper, on a ResNet-18. "
-        f"Our ID sets: {', '.join(settings['pairs'])}. "
-        "Our score is built from a description, with some settings guessed. "
-    )
+    # The published lead over LogitNorm comes from an ID set of many classes.
+    many = {"an ID set has 100 classes or more": max(map(_classes, networks["Baseline"])) >= 100}
     for name, ours, theirs, more in [
         ("LogitNorm", "logit_norm", auroc["logit_norm"], many),
         ("ExCeL", "cross_entropy_excel", auroc["excel"], {}),
@@ -364,22 +389,24 @@ def record_claims(
             f"with RankOOD trained for longer, {where}.",
             f"Near-OOD AUROC of RankOOD less {name}",
             near.loc["rankood", ours],
-            short + f"RankOOD's weights saw outliers, and {name} saw none.",
-            source=source,
+            f"{caveat} RankOOD's weights saw outliers, and {name} saw none.",
+            source=_SOURCE,
             size=(auroc["rankood"] - theirs) / 100,
-            conditions=fair_against(ours) | more,
+            conditions={**conditions, **more},
+            margin=MARGIN,
         )
+    long = run.parameters["long_epochs"]
     run.claim(
         "With a longer budget for RankOOD alone, it is ahead of LogitNorm on near OOD (one seed).",
         f"Mean AUROC {auroc['rankood']} against {auroc['logit_norm']}, "
         f"after {epochs['rankood']} epochs against {epochs['rivals']}, {where}.",
         "Near-OOD AUROC of the long RankOOD run less LogitNorm",
-        near.loc["rankood_long", "logit_norm"] if long_epochs else "No long run was trained.",
-        f"Epochs with the new loss: {long_epochs} against {extra_epochs}. With one seed, the "
-        "verdict leaves out the noise of training.",
-        source=source,
+        near.loc["rankood_long", "logit_norm"] if long else "No long run was trained.",
+        f"{caveat} The long run has {long}, and its one seed leaves out the luck of training.",
+        source=_SOURCE,
         size=(auroc["rankood"] - auroc["logit_norm"]) / 100,
-        conditions={"the long run has the paper's 300 epochs": long_epochs >= 300} | many,
+        conditions={**conditions, **many, "the long run has the paper's 300 epochs": long >= 300},
+        margin=MARGIN,
     )
     fewest = min(len(one.outliers) for one in networks["Baseline"])
     run.claim(
@@ -387,10 +414,40 @@ def record_claims(
         f"Mean AUROC {auroc['outlier_exposure']} against {auroc['rankood']}, {where}.",
         "Near-OOD AUROC of outlier exposure less RankOOD",
         near.loc["outlier_exposure", "rankood"],
-        short + f"Outlier exposure has only {fewest:,} outliers.",
-        source=source,
+        f"{caveat} Outlier exposure has only {fewest:,} outliers.",
+        source=_SOURCE,
         size=(auroc["outlier_exposure"] - auroc["rankood"]) / 100,
-        conditions=fair_against("outlier_exposure"),
+        conditions=conditions,
+        margin=MARGIN,
+    )
+
+
+def _claim_headline(
+    run: Run, networks: Networks, caveat: str, conditions: Mapping[str, bool]
+) -> None:
+    """The headline is about the paper's ID set with the most classes, so we take ours."""
+    largest, fpr = max(networks["Baseline"], key=_classes), published("rankood_imagenet_fpr95")
+
+    def scores(loss: str, name: str) -> np.ndarray:
+        rows = []
+        for one in networks[loss]:
+            if one.trial.id == largest.trial.id:
+                score, sets = one.score(name), one.shown_sets()
+                rows.append(np.concatenate([score(sets["ID"]), score(sets["near OOD"])]))
+        return np.stack(rows)
+
+    ours, theirs = scores("ListMLE", "Outlier weights"), scores("Outlier exposure", "msp")
+    run.claim(
+        "With 200 classes, RankOOD has fewer false alarms than outlier exposure on near OOD.",
+        f"FPR@95 {fpr['rankood']} against {fpr['outlier_exposure']:.2f} on ImageNet-200: the "
+        f"{fpr['relative_gain']}% less of the abstract of Denipitiyage et al.",
+        f"Near-OOD FPR@95 of outlier exposure less RankOOD, on {set_name(largest.trial.id)}",
+        fewer_false_alarms(ours, theirs, len(largest.trial.test)),
+        caveat,
+        source=_SOURCE,
+        size=(fpr["outlier_exposure"] - fpr["rankood"]) / 100,
+        conditions={**conditions, "an ID set has 200 classes or more": _classes(largest) >= 200},
+        margin=MARGIN,
     )
 
 

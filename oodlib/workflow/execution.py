@@ -130,7 +130,7 @@ def _detached(executed: nbformat.NotebookNode) -> bytes:
 def publish(folder: Path, with_models: bool = False, force: bool = False) -> Path:
     """Copy a run's tables, record and some scores to ``book/results/<study>``, and return that.
 
-    ``with_models`` also adds the run's baseline checkpoints to ``book/results/models``. ``force``
+    ``with_models`` also adds the checkpoints that it kept to ``book/results/models``. ``force``
     replaces a published run that had other settings, and files that have changed.
     """
     made = Results(folder)

@@ -44,6 +44,7 @@ CUTS = {
     "epochs": 1,
     "few_epochs": 1,
     "extra_epochs": 1,
+    "pilot_epochs": 1,
     "long_epochs": 2,
     "fine_tuning": lambda changes: changes | {"epochs": 1},
     "pod_steps": 1,

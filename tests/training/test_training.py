@@ -151,6 +151,27 @@ def test_a_baseline_whose_code_was_changed_trains_again(few, monkeypatch):
     assert weights(training.train("tiny", few, once, 0)) != weights(usual)
 
 
+def test_a_key_from_scratch_follows_the_losss_settings_and_not_the_rest_of_the_library(
+    few, monkeypatch
+):
+    order = (torch.arange(10)[:, None] + torch.arange(10)) % 10
+
+    def keys():
+        losses = [
+            *(training.LogitNorm(temperature) for temperature in (0.04, 0.05)),
+            *(training.OutlierExposure(outliers) for outliers in (few[:8], few[8:16])),
+            *(training.ListMLE(ranking) for ranking in (order, order.flip(1))),
+            training.ListMLE(order, weight=0.5),
+            training.CrossEntropy(),
+        ]
+        return [checkpoints._begin(training.Job("tiny", few, RECIPE, one, 0))[1] for one in losses]
+
+    before = keys()
+    assert len({*before} - {None}) == len(before)
+    monkeypatch.setattr(checkpoints, "fingerprint", lambda _: "as under another torch")
+    assert keys() == before
+
+
 def test_the_standard_profile_finds_its_published_checkpoint(with_real_data, monkeypatch):
     """If this fails after an edit to the training code, see the note on PUBLISHED_CODE."""
     monkeypatch.delattr(loop, "run")
