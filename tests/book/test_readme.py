@@ -55,6 +55,16 @@ def test_discrepancy(readme):
     assert set(games.outcome) == {"loss"}
 
 
+def test_ranks(readme):
+    auroc = 100 * table("ranks", "means").query("group == 'near'").set_index("detector").auroc
+    assert f"It scores {auroc['rankood']:.1f} on near OOD" in readme
+    assert f"'s {auroc['logit_norm']:.1f} and {auroc['cross_entropy_max_logit']:.1f} for" in readme
+    games = table("ranks", "matches").query("group == 'near' and a == 'rankood'").set_index("b")
+    rivals = ["logit_norm", "cross_entropy_max_logit", "cross_entropy_excel"]
+    assert list(games.outcome[rivals]) == ["tie", "tie", "win"]
+    assert set(table("ranks", "sizes").classes) == {10}
+
+
 def test_irreducible(readme):
     [row] = claim("irreducible", "even an oracle").itertuples()
     networks = len(table("irreducible", "models").query("family == 'Published networks'"))
