@@ -308,11 +308,11 @@ def fewer_false_alarms(ours: np.ndarray, theirs: np.ndarray, known: int) -> dict
     """
 
     def gains(id_rows: np.ndarray, ood_rows: np.ndarray) -> np.ndarray:
-        rates = [
+        before, after = (
             [metrics.fpr_at_tpr(row[id_rows], row[ood_rows], positive="ood") for row in side]
             for side in (theirs, ours)
-        ]
-        return np.subtract(*rates)
+        )
+        return np.array(before) - after
 
     sides, random = np.split(np.arange(ours.shape[1]), [known]), np.random.default_rng(0)
     draws = [gains(*(random.choice(rows, len(rows)) for rows in sides)).mean() for _ in range(200)]
