@@ -81,7 +81,7 @@ def points(value: float, signed: bool = False) -> Text:
 def interval(row: Mapping[str, Any], column: str = "auroc") -> Text:
     """Show a row's figure with its ``low`` and ``high``, in points: ``87.1 [86.0, 88.2]``."""
     value = points(row[column], signed=column == "difference")
-    if pd.isna(row["low"]):
+    if pd.isna(row["low"]) or row["low"] == row["high"]:
         return value
     # An end that rounds to zero keeps its sign, which says whether the interval holds zero.
     low, high = (number(100 * row[end], ".1f") for end in ("low", "high"))
@@ -197,7 +197,7 @@ def leaves_out_seeds(run: Results) -> bool:
 
 def figure(row: Mapping[Any, Any]) -> str:
     """Show a claim's figure, with its interval and the published one."""
-    text: str = interval(row, "value")
+    text: str = interval(row, "value") if pd.notna(row["value"]) else "not measured"
     if pd.notna(row["seeds_vary"]) and not row["seeds_vary"]:
         text += ", not counting the luck of training"
     if pd.notna(row["published_value"]):
