@@ -69,7 +69,7 @@ def cost(run: Results) -> str:
     time += f" of processor time ({run.record['processor']})"
     if cached is None:
         return f"It took {time}, and more from an empty cache if it found work there."
-    return f"From an empty cache it takes about {time}. Published checkpoints are not trained again."
+    return f"From an empty cache it takes about {time}, reusing any published checkpoints."
 
 
 def foot(run: Results) -> str:

@@ -76,6 +76,14 @@ def test_a_card_shows_the_whole_record(run):
     assert "our own prediction" in second and "Conditions" not in second
 
 
+def test_a_card_shows_no_figure_and_no_interval_that_was_not_measured(run):
+    run.claim("A.", "", "Gain", "It was skipped.", "", size=0.028)
+    run.claim("B.", "", "Time", found(0.02) | {"low": 0.02, "high": 0.02}, "")
+    first, second = report.claims(finished(run)).data.split("</div>")[:2]
+    assert "Gain: not measured, against a published 2.8" in first
+    assert "Time: 2.0" in second and "[" not in second
+
+
 def test_a_run_of_the_first_protocol_says_so(run):
     old = Results(Path(__file__).parents[1] / "fixtures" / "format1" / "results")
     assert "but not the training seeds" in report.banner(old).data
