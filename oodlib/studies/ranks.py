@@ -3,11 +3,10 @@
 import copy
 import io
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +18,7 @@ from sklearn.linear_model import LinearRegression
 from torch.nn.functional import cross_entropy
 
 from oodlib import metrics
+from oodlib._utils.timing import race
 from oodlib.activations import Activations
 from oodlib.data import ImageSet, auxiliary, load
 from oodlib.detectors import create, rankings
@@ -64,9 +64,14 @@ class Network:
         return replace(self, trial=trial)
 
     @property
+    def classes(self) -> int:
+        """The number of ID classes."""
+        return len(self.trial.data.train.classes)
+
+    @property
     def ranks(self) -> list[int]:
         """The ranks that are read."""
-        return rankings.ends(len(self.trial.data.train.classes), *self.choice)
+        return rankings.ends(self.classes, *self.choice)
 
     @cached_property
     def canonical(self) -> torch.Tensor:
@@ -215,17 +220,15 @@ def rankings_learnt(run: Run, networks: Networks) -> pd.DataFrame:
 
 def time_epochs(run: Run, network: Network, jobs: Mapping[str, Job]) -> pd.DataFrame:
     """Time each loss on an epoch of ten batches. They take turns, and the fastest turn counts."""
-    rows = []
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-        for turn in range(8):
-            for loss, job in jobs.items():
-                model, recipe = copy.deepcopy(network.trial.model), replace(job.recipe, epochs=1)
-                few, state = job.data[: 10 * recipe.batch_size], Path(folder, f"{loss} {turn}")
-                started = time.perf_counter()
-                loop.run(model, few, recipe, job.objective, job.seed, state)
-                rows.append((loss, time.perf_counter() - started))
-    turns = pd.DataFrame(rows, columns=["loss", "seconds"])
-    return run.table("timing", turns.groupby("loss", as_index=False, sort=False).min())
+
+    def epoch(job: Job) -> None:
+        model, recipe = copy.deepcopy(network.trial.model), replace(job.recipe, epochs=1)
+        few = job.data[: 10 * recipe.batch_size]
+        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+            loop.run(model, few, recipe, job.objective, job.seed, Path(folder, "state"))
+
+    turns, _ = race({loss: partial(epoch, job) for loss, job in jobs.items()}, rounds=8)
+    return run.table("timing", pd.DataFrame({"loss": turns.rival, "seconds": turns.low}))
 
 
 def compare_weights(run: Run, networks: Sequence[Network]) -> pd.DataFrame:
@@ -255,7 +258,7 @@ def compare_ranks(
     for baseline in networks:
         for top, bottom in run.parameters["rank_choices"]:
             name = f"Top {top} and bottom {bottom}" if bottom else f"Top {top}"
-            if top + bottom >= _classes(baseline):
+            if top + bottom >= baseline.classes:
                 name = "All ranks"
             variants[baseline.trial.id, name] = replace(baseline, choice=(top, bottom))
     board, models = Scoreboard(), setup.train(map(job, variants.values()))
@@ -364,10 +367,6 @@ def record_claims(
     )
 
 
-def _classes(one: Network) -> int:
-    return len(one.trial.data.train.classes)
-
-
 def _claim_leads(
     run: Run, networks: Networks, board: Scoreboard, caveat: str, conditions: Mapping[str, bool]
 ) -> None:
@@ -378,7 +377,8 @@ def _claim_leads(
     auroc, epochs = published("rankood_near_auroc"), published("rankood_epochs")
     where = "over three ID sets (Denipitiyage et al., as given in a summary of the paper)"
     # The published lead over LogitNorm comes from an ID set of many classes.
-    many = {"an ID set has 100 classes or more": max(map(_classes, networks["Baseline"])) >= 100}
+    most = max(one.classes for one in networks["Baseline"])
+    many = {"an ID set has 100 classes or more": most >= 100}
     for name, ours, theirs, more in [
         ("LogitNorm", "logit_norm", auroc["logit_norm"], many),
         ("ExCeL", "cross_entropy_excel", auroc["excel"], {}),
@@ -426,7 +426,8 @@ def _claim_headline(
     run: Run, networks: Networks, caveat: str, conditions: Mapping[str, bool]
 ) -> None:
     """The headline is about the paper's ID set with the most classes, so we take ours."""
-    largest, fpr = max(networks["Baseline"], key=_classes), published("rankood_imagenet_fpr95")
+    largest = max(networks["Baseline"], key=lambda one: one.classes)
+    fpr = published("rankood_imagenet_fpr95")
 
     def scores(loss: str, name: str) -> np.ndarray:
         rows = []
@@ -446,7 +447,7 @@ def _claim_headline(
         caveat,
         source=_SOURCE,
         size=(fpr["outlier_exposure"] - fpr["rankood"]) / 100,
-        conditions={**conditions, "an ID set has 200 classes or more": _classes(largest) >= 200},
+        conditions={**conditions, "an ID set has 200 classes or more": largest.classes >= 200},
         margin=MARGIN,
     )
 
