@@ -211,8 +211,7 @@ models = setup.train(job(baseline, loss, pilot_epochs, rate) for baseline, loss,
 rows = []
 for (baseline, loss, rate), model in zip(pilots, models, strict=True):
     held_out = baseline.with_model(model).trial.calibration
-    accuracy = (held_out.logits.argmax(1) == held_out.labels).numpy().mean()
-    rows.append((baseline.trial.id, loss, rate, accuracy))
+    rows.append((baseline.trial.id, loss, rate, held_out.accuracy))
 tried = run.table("rates", pd.DataFrame(rows, columns=["id", "loss", "rate", "accuracy"]))
 tried = tried.pivot_table("accuracy", ["id", "loss"], "rate", sort=False)
 best_rates = tried.idxmax(axis=1)

@@ -184,6 +184,16 @@ class Activations:
     def __getitem__(self, rows: slice | torch.Tensor | np.ndarray) -> "Activations":
         return self.with_rows({name: tensor[rows] for name, tensor in self.rows().items()})
 
+    @property
+    def accuracy(self) -> float:
+        """The share of labelled images whose largest logit is their label.
+
+        It is NaN without logits or labels, and if the labels were text, which names no logit.
+        """
+        if self.logits is None or self.labels is None or self.classes:
+            return math.nan
+        return float((self.logits.argmax(1) == self.labels)[self.labels >= 0].double().mean())
+
     def rows(self) -> dict[str, torch.Tensor]:
         """Return every per-image tensor, under flat names such as ``"blocks/layer1.0"``."""
         flat = {name: tensor for name in ROWS if (tensor := getattr(self, name)) is not None}

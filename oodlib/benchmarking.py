@@ -69,7 +69,7 @@ def benchmark(
     group = group_of(groups or {}, oods)
     rows = _rows(USUAL if detectors is None else detectors, tuning is not None)
     board, left_out, chosen = ScoreTable(), {}, {}
-    accuracy = _accuracy(numbered_alike(test, train))
+    accuracy = numbered_alike(test, train).accuracy
     known_ids, *unknown_ids = _ids([test, *oods.values()])
     for name in list(rows):
         rivals = rows.pop(name)  # so that only one fit is in memory
@@ -203,13 +203,6 @@ def _ids(sets: list[Activations]) -> list[np.ndarray]:
         return [found.ids.numpy() for found in sets]
     ends = np.cumsum([len(found) for found in sets])
     return np.split(np.arange(ends[-1]), ends[:-1])
-
-
-def _accuracy(test: Activations) -> float:
-    """Labels that were text say nothing of which logit is theirs."""
-    if test.logits is None or test.labels is None or test.classes:
-        return np.nan
-    return float((test.logits.argmax(1) == test.labels)[test.labels >= 0].double().mean())
 
 
 def _ranked(board: ScoreTable) -> pd.DataFrame:

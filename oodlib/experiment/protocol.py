@@ -94,7 +94,7 @@ class Trial:
     @per_model
     def accuracy(self) -> float:
         """The share of ID test images whose largest logit is their label."""
-        return float((self.test.logits.argmax(1) == self.test.labels).double().mean())
+        return self.test.accuracy
 
     @property
     def native(self) -> "Trial | None":

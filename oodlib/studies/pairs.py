@@ -85,7 +85,7 @@ def record_classifiers(run: Run, classifiers: Classifiers) -> pd.DataFrame:
         run.used(trial, keep_checkpoint=True)
         row = {"id": trial.id, **labels, "seed": trial.seed}
         row["train_images"], row["features"] = trial.train.features.shape
-        row["train_accuracy"] = (trial.train.logits.argmax(1) == trial.train.labels).numpy().mean()
+        row["train_accuracy"] = trial.train.accuracy
         rows.append(row | {"test_images": len(trial.test), "accuracy": trial.accuracy})
     return run.table("models", pd.DataFrame(rows))
 

@@ -156,6 +156,13 @@ def test_labels_that_give_no_one_class_stop_only_a_detector_that_needs_them(labe
         detectors.create("mahalanobis").fit(found)
 
 
+def test_accuracy_counts_only_labels_that_name_a_logit():
+    logits = torch.eye(3)[[0, 1, 2, 2, 0]]
+    assert Activations(logits=logits, labels=[0, 1, 2, 0, -1]).accuracy == 0.75
+    assert np.isnan(Activations(logits=logits, labels=[*"abcca"]).accuracy)
+    assert np.isnan(Activations(logits=logits).accuracy)
+
+
 def test_labels_of_minus_and_plus_one_are_kept():
     found = extract(nn.Linear(4, 1), [(torch.ones(2, 4), torch.tensor([-1.0, 1]))])
     assert found.labels.tolist() == [-1, 1]
