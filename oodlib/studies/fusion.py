@@ -1,11 +1,8 @@
 """The ``fusion`` study: the networks that it scores, its side analyses and its claims."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from statistics import median
-from time import process_time
-from timeit import repeat
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +10,7 @@ import pandas as pd
 
 from oodlib import models, plots
 from oodlib._utils import hardware
+from oodlib._utils.timing import race
 from oodlib.activations import Activations
 from oodlib.data import STRENGTHS, IDData, ImageSet, OODData, corrupt, load, load_ood
 from oodlib.detectors import Detector, create
@@ -81,13 +79,11 @@ def record_imagenet(run: Run, oods: Sequence[str], size: int) -> pd.DataFrame:
 
 def cost(case: Case, detectors: Mapping[str, Detector]) -> pd.DataFrame:
     """Return each fitted detector's processor time from images to scores, in forward passes."""
-    forward = _seconds(extract, case.model, case.data.test[:256])
-    passes = [1 + _seconds(one.score, case.test[:256]) / forward for one in detectors.values()]
-    return pd.DataFrame({"detector": list(detectors), "passes": passes})
-
-
-def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
-    return median(repeat(lambda: work(*arguments), timer=process_time, repeat=3, number=1))
+    test = case.test[:256]
+    work = {name: partial(one.score, test) for name, one in detectors.items()}
+    forward = {"forward pass": partial(extract, case.model, case.data.test[:256])}
+    seconds = race({**forward, **work}, rounds=3, clock="cpu")[0].seconds.to_numpy()
+    return pd.DataFrame({"detector": list(detectors), "passes": 1 + seconds[1:] / seconds[0]})
 
 
 def record_claims(
