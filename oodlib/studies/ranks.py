@@ -114,6 +114,11 @@ class Network:
         some = unknown[: self.run.parameters["tuning_images"]]
         return self.tuned(self.trial.calibration, self.trial.activations(some))
 
+    @cached_property
+    def tuned_on_outliers(self) -> Score:
+        """RankOOD's score, as we judge it."""
+        return self.tuned_on(self.outliers)
+
     def score(self, name: str) -> Score:
         """Return one of the lab's scores, as a function of test activations."""
         match name:
@@ -124,7 +129,7 @@ class Network:
             case "Equal weights":
                 return self.detector().score
             case "Outlier weights":
-                return self.tuned_on(self.outliers)
+                return self.tuned_on_outliers
             case "excel":
                 return create(name).fit(self.trial.train).score
         # MSP and MaxLogit learn nothing from their fit, so a few images will do.
