@@ -141,12 +141,14 @@ standard:
     tuning_images: 200
 
   ranks:
-    pairs: {cifar10: [cifar100, tiny_imagenet, textures, mnist]}
+    pairs:
+      cifar10: [cifar100, tiny_imagenet, textures, mnist]
+      cifar100: [cifar10, tiny_imagenet, textures, mnist]
     outlier_set: tiny_imagenet
     extra_epochs: 64
     long_epochs: 0
     extra_learning_rate: 0.15
-    other_learning_rates: [0.05, 0.015]
+    other_learning_rates: [0.5, 0.05, 0.015]
     pilot_epochs: 16
     rank_choices: [[10, 10]]
     alpha: {cifar10: 0.8, cifar100: 1.0}

@@ -334,14 +334,16 @@ def record_claims(
     """Judge the paper's claims on near OOD, as it does, and its figure for the cost."""
     given = run.parameters
     tuned = len({given["extra_learning_rate"], *given["other_learning_rates"]}) > 1
+    most = max(one.classes for one in networks["Baseline"])
     conditions = {
+        "an ID set has 100 classes or more": most >= 100,  # as two of the paper's three have
         "every loss trains from scratch": given["from_scratch"],
         "every loss trains for 64 epochs or more": given["extra_epochs"] >= 64,
         "every loss chooses its own learning rate": tuned,
     }
     caveat = (
         f"We train the {given['network']} network for {given['extra_epochs']} epochs, on "
-        f"{', '.join(map(set_name, given['pairs']))}. The paper trains a ResNet-18 for "
+        f"{' and '.join(map(set_name, given['pairs']))}. The paper trains a ResNet-18 for "
         f"{published('rankood_epochs')['rankood']}. Our score is built from a description."
     )
     for one in networks["ListMLE"]:
@@ -381,12 +383,9 @@ def _claim_leads(
     near = matches[matches.group == "near"].set_index(["a", "b"])
     auroc, epochs = published("rankood_near_auroc"), published("rankood_epochs")
     where = "over three ID sets (Denipitiyage et al., as given in a summary of the paper)"
-    # The published lead over LogitNorm comes from an ID set of many classes.
-    most = max(one.classes for one in networks["Baseline"])
-    many = {"an ID set has 100 classes or more": most >= 100}
-    for name, ours, theirs, more in [
-        ("LogitNorm", "logit_norm", auroc["logit_norm"], many),
-        ("ExCeL", "cross_entropy_excel", auroc["excel"], {}),
+    for name, ours, theirs in [
+        ("LogitNorm", "logit_norm", auroc["logit_norm"]),
+        ("ExCeL", "cross_entropy_excel", auroc["excel"]),
     ]:
         run.claim(
             f"RankOOD is ahead of {name} on near OOD (tested on an equal budget).",
@@ -397,7 +396,7 @@ def _claim_leads(
             f"{caveat} RankOOD's weights saw outliers, and {name} saw none.",
             source=_SOURCE,
             size=(auroc["rankood"] - theirs) / 100,
-            conditions={**conditions, **more},
+            conditions=conditions,
             margin=MARGIN,
         )
     long = run.parameters["long_epochs"]
@@ -410,7 +409,7 @@ def _claim_leads(
         f"{caveat} The long run has {long}, and its one seed leaves out the luck of training.",
         source=_SOURCE,
         size=(auroc["rankood"] - auroc["logit_norm"]) / 100,
-        conditions={**conditions, **many, "the long run has the paper's 300 epochs": long >= 300},
+        conditions={**conditions, "the long run has the paper's 300 epochs": long >= 300},
         margin=MARGIN,
     )
     fewest = min(len(one.outliers) for one in networks["Baseline"])
