@@ -57,12 +57,12 @@ def test_discrepancy(readme):
 
 def test_ranks(readme):
     auroc = 100 * table("ranks", "means").query("group == 'near'").set_index("detector").auroc
-    assert f"It scores {auroc['rankood']:.1f} on near OOD" in readme
+    assert f"it scores {auroc['rankood']:.1f} on near OOD" in readme
     assert f"'s {auroc['logit_norm']:.1f} and {auroc['cross_entropy_max_logit']:.1f} for" in readme
     games = table("ranks", "matches").query("group == 'near' and a == 'rankood'").set_index("b")
     rivals = ["logit_norm", "cross_entropy_max_logit", "cross_entropy_excel"]
-    assert list(games.outcome[rivals]) == ["tie", "tie", "win"]
-    assert set(table("ranks", "sizes").classes) == {10}
+    assert list(games.outcome[rivals]) == ["tie", "loss", "win"]
+    assert list(table("ranks", "sizes").id) == ["cifar10", "cifar100"]
 
 
 def test_irreducible(readme):
