@@ -71,8 +71,10 @@ rankood_cost:
 
 rankood_epochs:
   source: denipitiyage2025
-  where: The range of the epochs of training. Second-hand, from a summary of the paper.
-  figures: {rankood: 300 to 500, rivals: 90 to 100}
+  where: >-
+    Epochs of training. RankOOD's are given for all three ID sets, and for the two CIFAR sets.
+    Second-hand, from a summary of the paper.
+  figures: {rankood: 300 to 500, rankood_cifar: 500, rivals: 90 to 100}
 
 # cures
 

@@ -399,7 +399,7 @@ def _claim_leads(
             conditions=conditions,
             margin=MARGIN,
         )
-    long = run.parameters["long_epochs"]
+    long, needed = run.parameters["long_epochs"], epochs["rankood_cifar"]
     run.claim(
         "With a longer budget for RankOOD alone, it is ahead of LogitNorm on near OOD (one seed).",
         f"Mean AUROC {auroc['rankood']} against {auroc['logit_norm']}, "
@@ -409,7 +409,7 @@ def _claim_leads(
         f"{caveat} The long run has {long}, and its one seed leaves out the luck of training.",
         source=_SOURCE,
         size=(auroc["rankood"] - auroc["logit_norm"]) / 100,
-        conditions={**conditions, "the long run has the paper's 300 epochs": long >= 300},
+        conditions={**conditions, f"the long run has the paper's {needed} epochs": long >= needed},
         margin=MARGIN,
     )
     fewest = min(len(one.outliers) for one in networks["Baseline"])
