@@ -62,10 +62,11 @@ def test_ranks(readme):
     games = table("ranks", "matches").query("group == 'near' and a == 'rankood'").set_index("b")
     rivals = ["logit_norm", "cross_entropy_max_logit", "cross_entropy_excel"]
     assert list(games.outcome[rivals]) == ["tie", "loss", "win"]
-    [long] = claim("ranks", "With a longer budget").itertuples()
-    assert f"300 epochs fell {-100 * long.value:.1f} points behind" in readme
+    long = table("ranks", "matches_by_id").query("a == 'rankood_long' and b == 'logit_norm'")
+    few, many = long.query("group == 'near'").itertuples()
+    assert few.outcome == "tie" and f"lost by {-100 * many.difference:.1f} points on" in readme
     tuned = table("ranks", "weights").query("group == 'near' and detector.str.contains('target')")
-    assert f"it leads with {100 * tuned.auroc.mean():.1f}." in readme
+    assert f"a lead, with {100 * tuned.auroc.mean():.1f}." in readme
     assert list(table("ranks", "sizes").id) == ["cifar10", "cifar100"]
 
 
