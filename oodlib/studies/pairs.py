@@ -102,7 +102,8 @@ def enter_fine_tuned_pod(
     ]
     tuned = setup.train(_pod_job(setup, trial, given["pod_steps"]) for trial in chosen)
     for trial, model in zip(chosen, tuned, strict=True):
-        _enter_pod(board, replace(trial, model=model), **classifiers[trial])
+        run.used(after := replace(trial, model=model), keep_checkpoint=True)
+        _enter_pod(board, after, **classifiers[trial])
 
 
 def _pod_job(setup: Setup, trial: Trial, steps: int) -> Job:

@@ -20,13 +20,14 @@ from oodlib._utils import cache, hardware
 from oodlib._utils.fingerprint import fingerprint
 from oodlib.data import ImageSet
 from oodlib.detectors import rankings
-from oodlib.training import cluster, loop, objectives
+from oodlib.training import cluster, loop, objectives, pod
 from oodlib.training.recipe import Recipe
 
-#: The code that decides the weights of a network that is trained from scratch, and its digest.
+#: The code that decides the weights of a network that can be published, and its digest.
 _SOURCES = (
     models.resnet,
     objectives,
+    pod,
     rankings.log_likelihood,
     loop.run,
     loop.Batch,
@@ -36,7 +37,7 @@ _SOURCES = (
 _CODE = cache.key(source=[inspect.getsource(part) for part in _SOURCES])
 #: Code that is known to give the published checkpoints, which hold the number 1 in its place. After
 #: an edit that changes no weight, put the new :data:`_CODE` here.
-PUBLISHED_CODE = "e2b10fb0caccffa4cbfb"
+PUBLISHED_CODE = "4a1f3bee95ce021d6eb9"
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,12 +115,18 @@ def _begin(job: Job) -> tuple[nn.Module, str | None]:
         model = copy.deepcopy(job.start).cpu()
     key = fingerprint((model, job.objective, job.recipe, job.data.digest, job.seed))
     loss = type(job.objective)
-    if key is None or not isinstance(job.start, str) or loss.__module__ != objectives.__name__:
+    if key is None or loss.__module__ not in (objectives.__name__, pod.__name__):
+        return model, key
+    if isinstance(job.start, str):
+        start: Any = [models.NETWORKS[job.start], len(job.data.classes)]
+    elif isinstance(model, pod.PairNetwork):  # it holds one of our networks, which its weights name
+        start = cache.digest(model.state_dict())
+    else:
         return model, key
     # A fingerprint changes with the version of torch, but a published key must serve everyone.
     return model, cache.key(
         version=1 if _CODE == PUBLISHED_CODE else _CODE,
-        start=[models.NETWORKS[job.start], len(job.data.classes)],
+        start=start,
         objective=[loss.__name__, {k: _plain(v) for k, v in vars(job.objective).items()}],
         data=job.data.digest,
         recipe=asdict(job.recipe),
