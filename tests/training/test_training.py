@@ -172,6 +172,21 @@ def test_a_key_from_scratch_follows_the_losss_settings_and_not_the_rest_of_the_l
     assert keys() == before
 
 
+def test_the_key_of_pods_fine_tuning_follows_its_start_and_not_the_rest_of_the_library(
+    few, monkeypatch
+):
+    def keys():
+        first, second = (models.create("tiny", 10, seed) for seed in (0, 1))
+        starts = [PairNetwork(first, 1, 2), PairNetwork(first, 1, 3), PairNetwork(second, 1, 2)]
+        jobs = [training.Job(start, few, RECIPE, PairLoss(), 0) for start in starts]
+        return [checkpoints._begin(job)[1] for job in jobs]
+
+    before = keys()
+    assert len({*before} - {None}) == len(before)
+    monkeypatch.setattr(checkpoints, "fingerprint", lambda _: "as under another torch")
+    assert keys() == before
+
+
 def test_the_standard_profile_finds_its_published_checkpoint(with_real_data, monkeypatch):
     """If this fails after an edit to the training code, see the note on PUBLISHED_CODE."""
     monkeypatch.delattr(loop, "run")
