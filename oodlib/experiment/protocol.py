@@ -91,7 +91,7 @@ class Trial:
         """Activations of each OOD set's test part."""
         return {name: self.activations(parts.test) for name, parts in self.ood_data.items()}
 
-    @per_model
+    @property
     def accuracy(self) -> float:
         """The share of ID test images whose largest logit is their label."""
         return self.test.accuracy
