@@ -57,6 +57,11 @@ rankood_near_auroc:
   where: Near-OOD AUROC (%), as a mean over the ID sets. Second-hand, from a summary of the paper.
   figures: {rankood: 85.39, logit_norm: 84.49, excel: 83.33, outlier_exposure: 89.32}
 
+rankood_near_fpr95:
+  source: denipitiyage2025
+  where: Near-OOD FPR@95 (%), as a mean over the ID sets. Second-hand, from a summary of the paper.
+  figures: {rankood: 44.79, logit_norm: 49.56}
+
 rankood_imagenet_fpr95:
   source: denipitiyage2025
   where: >-
