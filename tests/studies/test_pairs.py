@@ -3,9 +3,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from oodlib import training
+from oodlib._utils import project
 from oodlib.experiment import Run, Scoreboard, Setup
 from oodlib.experiment.claims import least_defeat
-from oodlib.studies import pairs, pairs_figures
+from oodlib.studies import pairs, pairs_figures, published
+from oodlib.training import loop
 
 GAMES = pd.DataFrame(
     [
@@ -111,3 +114,13 @@ def test_gaps_that_change_only_with_the_pair_have_no_seed_noise():
     noise = pairs.seed_noise(board).iloc[0]
     assert noise.seed_share == 0
     assert noise.pair_sd == pytest.approx(0.25 * 2**0.5)
+
+
+@pytest.mark.slow
+def test_pods_published_fine_tuning_is_found_on_any_processor(with_real_data, monkeypatch):
+    """Its key holds two mean distances between features, which each processor rounds its way."""
+    monkeypatch.delattr(loop, "run")
+    setup = Setup("wide", epochs=60, recipe={"learning_rate": 0.15, "weight_decay": 0.001})
+    [trial] = setup.trials({"cifar10": []}, [0], share=0.1)
+    [tuned] = setup.train([pairs._pod_job(setup, trial, published("tajwar_setup")["pod_steps"])])
+    assert training.checkpoint(tuned).parent == project.checkpoints() / "wide"
