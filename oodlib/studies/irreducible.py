@@ -230,14 +230,16 @@ def each_ood_class(trial: Trial, detectors: Sequence[str]) -> Scoreboard:
     [(ood, whole)] = trial.ood.items()
     classes = enumerate(trial.ood_data[ood].test.classes)
     parts = {"all": whole} | {label: whole[whole.labels == number] for number, label in classes}
-    board, labels = Scoreboard(), {"id": trial.id, "ood": ood, "seed": trial.seed}
+    board = Scoreboard()
+    labels: dict[str, Any] = {"id": trial.id, "ood": ood, "seed": trial.seed}
+    labels["accuracy"] = trial.accuracy
     for name in detectors:
         score = create(name).fit(trial.calibration).score
-        known, marks = score(trial.test), {"detector": name, "accuracy": trial.accuracy}
+        known = score(trial.test)
         for label, part in parts.items():
             if len(part) > 1:
                 ids = np.concatenate([trial.test.ids, part.ids])
-                board.add(known, score(part), ids, label=label, **labels, **marks)
+                board.add(known, score(part), ids, label=label, **labels, detector=name)
     return board
 
 
