@@ -146,7 +146,7 @@ standard:
       cifar100: [cifar10, tiny_imagenet, textures, mnist]
     outlier_set: tiny_imagenet
     extra_epochs: 64
-    long_epochs: 300
+    long_epochs: 500
     extra_learning_rate: 0.15
     other_learning_rates: [0.5, 0.05, 0.015]
     pilot_epochs: 16
