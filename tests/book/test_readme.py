@@ -4,6 +4,7 @@ import pytest
 
 from oodlib._utils import project
 from oodlib.results import Results
+from oodlib.studies import published
 
 
 def table(study, name):
@@ -65,6 +66,9 @@ def test_ranks(readme):
     long = table("ranks", "matches_by_id").query("a == 'rankood_long' and b == 'logit_norm'")
     few, many = long.query("group == 'near'").itertuples()
     assert few.outcome == "tie" and f"lost by {-100 * many.difference:.1f} points on" in readme
+    epochs = published("rankood_epochs")["rankood_cifar"]
+    assert f"one run of their {epochs} epochs" in readme
+    assert claim("ranks", "longer budget").verdict.item() == "not reproduced"
     tuned = table("ranks", "weights").query("group == 'near' and detector.str.contains('target')")
     assert f"a lead, with {100 * tuned.auroc.mean():.1f}." in readme
     assert list(table("ranks", "sizes").id) == ["cifar10", "cifar100"]
