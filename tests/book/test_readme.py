@@ -67,10 +67,10 @@ def test_ranks(readme):
     few, many = long.query("group == 'near'").itertuples()
     assert few.outcome == "tie" and f"lost by {-100 * many.difference:.1f} points on" in readme
     epochs = published("rankood_epochs")["rankood_cifar"]
-    assert f"one run of their {epochs} epochs" in readme
+    assert f"one run of {epochs} epochs, the paper's number" in readme
     assert claim("ranks", "longer budget").verdict.item() == "not reproduced"
     tuned = table("ranks", "weights").query("group == 'near' and detector.str.contains('target')")
-    assert f"a lead, with {100 * tuned.auroc.mean():.1f}." in readme
+    assert f"it leads with {100 * tuned.auroc.mean():.1f}," in readme
     assert list(table("ranks", "sizes").id) == ["cifar10", "cifar100"]
 
 
