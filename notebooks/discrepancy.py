@@ -363,7 +363,7 @@ def crossed(trial):
     known, unknown = pool_parts(trial)
     for ood, images in unknown.items():
         tests = trial.data.test[: len(known)], pooled(trial.ood_data[ood].test)[: len(known)]
-        halves = {"first pool": (known, images), "test images": tests}
+        halves = {"pool": (known, images), "test images": tests}
         for scored, seen in product(halves, repeat=2):
             pool = mix(halves[seen], scored=halves[scored], leak=seen == scored)
             rung = "leak" if seen == scored else "disjoint"
@@ -391,7 +391,7 @@ def thinned(trial, share):
     known, unknown = pool_parts(trial)
     new = pooled(trial.ood_data[ood].test)
     usual = study.scoring(trial, ood, trial.data.test, new, test_images)
-    if share:
+    if share:  # a pool with no OOD images stays the ladder's `id_only` one
         more = ImageSet.concatenate([known, trial.data.test.without(usual.data.test)])
         known = more[: int(len(known) * (1 - share) / share)]
     few = unknown[ood][: math.ceil(len(known) * share / (1 - share))]

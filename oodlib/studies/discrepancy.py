@@ -238,8 +238,8 @@ def record_claims(
     batch = 2 * costs.pool_draws.iloc[0] // costs.updates.iloc[0]
     caveat = (
         f"The paper pretrains a DenseNet with both heads, and has a pool of "
-        f"{code['pool_images']:,} images. We add a head to our {given['network']} network, and "
-        f"a pool that is half OOD has {len(first.pool):,}, in batches of {batch}. They choose the "
+        f"{code['pool_images']:,} images. We add a head to our {given['network']} network. "
+        f"Our usual pool has {len(first.pool):,} images, and our batches {batch}. They choose the "
         "epoch on validation images, and we choose the learning rate."
     )
     claim = partial(run.claim, caveat=caveat, conditions=conditions)
