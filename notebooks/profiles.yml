@@ -39,6 +39,7 @@ standard:
       cifar100: [cifar10, svhn_crops, celeba, tiny_imagenet_resized, miniplaces_resized]
       svhn_crops:
         [cifar10, cifar100, celeba, imagenet_val, tiny_imagenet_resized, miniplaces_resized]
+    seeds: [0, 1, 2, 3, 4]
     # As the paper's network, it has 512 features and trains until it fits its images.
     network: wide
     epochs: 60
@@ -53,7 +54,7 @@ standard:
     noises: [0.0, 0.0014, 0.005, 0.02]
     tuning_images: 200
     noise_images: 400
-    pod_steps: 400
+    pod_steps: 19500 # the authors'
     pod_with_full_data: false
 
   irreducible:
