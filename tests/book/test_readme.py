@@ -22,7 +22,7 @@ def readme():
 
 
 def test_pairs(readme):
-    games = table("pairs", "games").query("network.str.startswith('densenet')")
+    games = table("pairs", "games").query("network == 'densenet_cifar100'")
     lead = -100 * games.query("a == 'mahalanobis' and b == 'msp'").difference
     assert claim("pairs", "at default settings").verdict.item() == "reproduced"
     assert f"distance by {lead.max():.0f} points on one" in readme
@@ -33,7 +33,7 @@ def test_pairs(readme):
     assert f"on {plain.ahead:.0f} of {plain.pairs} pairs of data sets" in readme
     assert f"or {tuned.ahead:.0f} once it is tuned, against their {plain.published:.0f}." in readme
     pod = table("pairs", "counts").query("architecture == 'All' and a == 'pod_fine_tuned'")
-    assert f"of Mahalanobis on {pod.set_index('b').ahead['mahalanobis']:.0f} pairs," in readme
+    assert f"untuned Mahalanobis on {pod.set_index('b').ahead['mahalanobis']:.0f} pairs," in readme
     means = table("pairs", "means").query("data == 'low'").set_index("detector").auroc
     assert means["pod_fine_tuned"] < means["mahalanobis"]
 
