@@ -31,7 +31,8 @@ def test_pairs(readme):
     counts = counts.query("b == 'msp'").set_index("a")
     plain, tuned = counts.loc["mahalanobis"], counts.loc["mahalanobis_tuned"]
     assert f"on {plain.ahead:.0f} of {plain.pairs} pairs of data sets" in readme
-    assert f"or {tuned.ahead:.0f} once it is tuned, against their {plain.published:.0f}." in readme
+    once_tuned = f"or {round(tuned.ahead, 1):g} once it is tuned"
+    assert f"{once_tuned}, against their {plain.published:.0f}." in readme
     pod = table("pairs", "counts").query("architecture == 'All' and a == 'pod_fine_tuned'")
     assert f"untuned Mahalanobis on {pod.set_index('b').ahead['mahalanobis']:.0f} pairs," in readme
     means = table("pairs", "means").query("data == 'low'").set_index("detector").auroc

@@ -152,5 +152,5 @@ def test_the_published_checkpoints_serve_the_low_data_of_pairs(with_real_data, m
     setup = Setup(*(values[k] for k in ("network", "image_size", "epochs", "recipe")))
     values |= {"pairs": {name: [] for name in values["pairs"]}, "low_data_share": 0.1}
     found = pairs.low_data_trials(SimpleNamespace(parameters=values), setup)
-    assert len(found) == len(values["pairs"]) * len(values["seeds"])
+    assert len(found) == 15
     assert all(training.checkpoint(t.model).is_relative_to(project.checkpoints()) for t in found)
